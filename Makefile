@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN = .venv/bin
+READY = .venv/ready
+
+.PHONY: demo test lint test-slow test-newest bench
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+# The long sweeps, and the runtimes that take minutes to compile.
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m slow
+
+# The newest torch is a download of several GB.
+test-newest: $(READY)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest/bin/python --upgrade -e '.[dev]'
+	.venv-newest/bin/pytest -q -n 2
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks

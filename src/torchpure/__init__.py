@@ -1,0 +1,8 @@
+"""Turns PyTorch programs, with their in-place writes, views and subclasses, into pure graphs."""
+
+from torchpure.errors import CaptureError, GuardError
+from torchpure.exporting import export
+from torchpure.live import functionalize
+from torchpure.program import Program, capture
+
+__all__ = ["CaptureError", "GuardError", "Program", "capture", "export", "functionalize"]

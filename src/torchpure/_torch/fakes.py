@@ -1,0 +1,67 @@
+"""Fake and meta tensors: the oracle for shapes, and the `val` that consumers read."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+__all__ = ["FakeTensor", "FakeTensorMode"]
+
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+# Entering a fake mode saves and restores flags that all threads share.
+LOCK = threading.RLock()
+
+
+def new_fake_mode(environment: Any = None) -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment, static_shapes=True)
+
+
+def new_oracle(environment: Any = None) -> FakeTensorMode:
+    mode = new_fake_mode(environment)
+    mode.cache_enabled = False  # Only our own memo's misses come here.
+    return mode
+
+
+@cache
+def static_oracle() -> FakeTensorMode:
+    return new_oracle()
+
+
+def fake_of(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return FakeTensor(mode, meta, device)
+
+
+@contextmanager
+def consulting(mode: FakeTensorMode) -> Iterator[None]:
+    """Enters a fake mode, without the traceback that it logs for each error that it passes on."""
+    with LOCK:
+        disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+        try:
+            with mode:
+                yield
+        finally:
+            fake_tensor.log.disabled = disabled
+
+
+def meta_alias(base: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, symbolic: bool) -> torch.Tensor:
+    """A meta tensor on another's storage, since passes tell views by their storage."""
+    if dtype == base.dtype and not symbolic and not base.is_conj():
+        try:
+            return base.as_strided(shape, strides, 0)
+        except RuntimeError:  # A `reshape` that copies a repeated element needs more room than its operand has.
+            pass
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def mode_of(tensor: torch.Tensor) -> FakeTensorMode | None:
+    """Looks through PyTorch's functional wrappers and function transforms."""
+    if type(tensor) is torch.nn.Parameter:
+        return None
+    mode: FakeTensorMode | None = fake_tensor.maybe_get_fake_mode(tensor)
+    return mode

@@ -1,0 +1,27 @@
+"""Builds fx graphs without the checks and code generation that our own graphs do not need."""
+
+from typing import Any
+
+import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+
+def append_node(graph: torch.fx.Graph, name: str, op: str, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
+    """As `create_node`, for a name that is valid and new."""
+    node = torch.fx.Node(graph, name, op, target, args, kwargs)
+    graph._graph_namespace._used_names.add(name)
+    graph._graph_namespace._obj_to_name[node] = name
+    graph._root.prepend(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def is_reserved(name: str) -> bool:
+    """Whether fx's generated code needs the name for something else."""
+    return name in torch.fx.graph._illegal_names or name == "self"
+
+
+def lazy_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Its code is generated when it is first run or shown."""
+    return _LazyGraphModule(attributes, graph)

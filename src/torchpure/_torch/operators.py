@@ -1,0 +1,83 @@
+"""What the dispatcher knows about an operator."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+_C: Any = torch._C
+Schema = torch._C.FunctionSchema
+Argument = torch._C.Argument
+
+
+def schema_of(op: OpOverload) -> Schema:
+    return op._schema
+
+
+def _has_kernel(op: OpOverload, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs the operator by calling others."""
+    own_kernels = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return _has_kernel(op, "CompositeImplicitAutograd") and not any(_has_kernel(op, key) for key in own_kernels)
+
+
+def has_autocast_rule(op: OpOverload, device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and _has_kernel(op, f"Autocast{device.type.upper()}")
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any, symbolic: bool) -> Any:
+    """Runs eager's own body. Some of those pin symbolic sizes, and torch has Python bodies for them."""
+    if not symbolic:
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with python_kernels(True):
+        return op.decompose(*args, **kwargs)
+
+
+def python_kernels(enabled: bool) -> Any:
+    return _C._EnablePythonDispatcher() if enabled else nullcontext()
+
+
+def fast_callable(op: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    function: Callable[..., Any] = op._op if type(op) is OpOverload else op
+    return function
+
+
+def has_registered_effect(op: OpOverload) -> bool:
+    from torch._higher_order_ops.effects import _get_effect
+
+    return _get_effect(op) is not None
+
+
+def auto_functionalized() -> Any:
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+
+    return auto_functionalized_v2
+
+
+def can_auto_functionalize(op: OpOverload) -> bool:
+    from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
+
+    returns_an_argument = any(result.alias_info for result in op._schema.returns)
+    has_out = any(argument.is_out for argument in op._schema.arguments) and "out" in {tag.name for tag in op.tags}
+    return can_auto_functionalize(op) and not returns_an_argument and not has_out
+
+
+def backend_settings() -> tuple[Any, ...]:
+    """The switches by which eager chooses kernels, and so results' dtypes and strides."""
+    return (
+        torch.get_default_dtype(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+    )

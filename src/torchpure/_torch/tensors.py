@@ -1,0 +1,99 @@
+"""Tensors without data, and the private facts about real ones."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+__all__ = ["FunctionalTensor", "is_traceable_wrapper_subclass"]
+
+_C: Any = torch._C
+disabled_torch_function = _C._disabled_torch_function_impl
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+set_conj = _C._set_conj
+set_neg = _C._set_neg
+set_data = _C.TensorBase.data.__set__
+get_data = _C._autograd._get_data_attr
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose history autograd rewrites when this one is written."""
+    return tensor if tensor._base is None or (tensor.requires_grad and tensor.is_leaf) else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def restore_version(tensor: torch.Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def hooks_of(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Hooks on the gradient, and hooks that run once it is accumulated."""
+    accumulated = tensor._post_accumulate_grad_hooks if tensor.is_leaf else None
+    return list((tensor._backward_hooks or {}).values()), list((accumulated or {}).values())
+
+
+def node_has_hooks(node: Any) -> bool:
+    """Python hooks of one kind share a dictionary, which only a new hook's handle reveals."""
+    handles = [node.register_hook(lambda *_: None), node.register_prehook(lambda *_: None)]
+    found = any(len(handle.hooks_dict_ref()) > 1 for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return found
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor) or bool(torch._is_functional_tensor(tensor))
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor under function transforms' wrappers. PyTorch's functional wrappers know their own sharing."""
+    while _functorch.is_functorch_wrapped_tensor(tensor) and not is_functional(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_identity(storage: torch.UntypedStorage) -> Hashable:
+    identity: int = storage._cdata
+    return identity
+
+
+def has_own_dispatch(kind: type) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def has_own_functions(kind: type) -> bool:
+    return kind is not torch.Tensor and kind.__torch_function__ is not disabled_torch_function  # type: ignore[attr-defined]
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Turns one Python object into another tensor, which it consumes. False if C++ still holds either."""
+    if tensor._use_count() != 1 or other._use_count() != 1:
+        return False
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    _C._swap_tensor_impl(tensor, other)
+    return True
+
+
+def layout_checker(tensors: list[torch.Tensor]) -> Any:
+    """Compares types, dtypes, devices, sizes, strides, bits and `requires_grad` with these tensors', in C++."""
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def set_outer_geometry(wrapper: torch.Tensor, shape: Any, strides: Any, offset: Any) -> None:
+    """Changes the sizes, strides and offset of a wrapper subclass, and leaves the tensors inside it alone."""
+    options = {"dtype": wrapper.dtype, "device": wrapper.device, "storage_size": 1 << 60}
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        set_data(wrapper, make_wrapper(type(wrapper), shape, strides, offset, **options))
+
+
+def is_inference(tensor: torch.Tensor) -> bool:
+    with _C.DisableTorchFunction():
+        return tensor.is_inference()

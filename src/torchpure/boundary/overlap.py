@@ -1,0 +1,145 @@
+"""Checks that inputs share memory as they did at capture, wherever that can change the result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from torchpure._torch import tensors
+from torchpure.errors import GuardError
+from torchpure.layout.windows import Window, may_overlap
+from torchpure.purify.sharing import Access, neighbours
+from torchpure.tracing.addresses import storage_of, window_of
+from torchpure.tracing.structure import mismatch
+
+_REMEDY = "Capture again with such arguments, or clone one of the two."
+
+
+class OverlapGuard:
+    def __init__(self, accesses: list[Access], names: Sequence[str]) -> None:
+        self.accesses, self.names = accesses, names
+        self.written = [index for index, access in enumerate(accesses) if access.first_write >= 0]
+        self.merged = [(access.group, index) for index, access in enumerate(accesses) if access.group != index]
+        self.placed = [
+            index
+            for index, access in enumerate(accesses)
+            if access.around or access.handle.storage.facts.offset_matters
+        ]
+        """Inputs whose place in their storage is part of the program."""
+        self.reaches: list[tuple[Hashable, int, int]] = []
+        """For each input of the last call: its space, and the bytes that it covers, from its first element."""
+
+    def check_places(self, parts: Sequence[torch.Tensor]) -> None:
+        for index in self.placed:
+            access, tensor, name = self.accesses[index], parts[index], self.names[index]
+            handle, noted = access.handle, access.handle.storage.facts
+            if (noted.offset_matters or noted.grown_from is not None) and tensor.storage_offset() != handle.offset:
+                raise mismatch(name, f"storage offset {handle.offset}", tensor.storage_offset())
+            if access.around is not None:
+                first = tensor.storage_offset() + access.around.offset - handle.offset
+                needed, capacity = (first + access.around.layout.count) * tensor.dtype.itemsize, storage_of(tensor)[2]
+                if first < 0 or (capacity is not None and capacity < needed):
+                    raise mismatch(name, "a storage that holds the elements around it that the program uses", "less")
+                if noted.grown_from is not None and capacity != noted.grown_from:
+                    raise mismatch(name, f"a storage of {noted.grown_from} bytes, which the program enlarges", capacity)
+
+    def surroundings(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The graph's inputs of the kind "memory"."""
+        found = []
+        for index in self.placed:
+            if (around := self.accesses[index].around) is not None:
+                first = parts[index].storage_offset() + around.offset - self.accesses[index].handle.offset
+                found.append(parts[index].detach().as_strided(around.layout.shape, (1,), first))
+        return found
+
+    def check(self, parts: Sequence[torch.Tensor], like_last: bool) -> bool:
+        """Returns whether all written inputs are apart from the other inputs, so that they can be written early."""
+        if like_last and self.reaches:
+            starts = list(map(torch.Tensor.data_ptr, parts))
+        else:
+            located = [window_of(tensor) for tensor in parts]
+            starts = [int(window.in_example().start) for _, window in located]
+            self.reaches = [self._reach(access, *found) for access, found in zip(self.accesses, located)]
+            if any(not isinstance(space, torch.device) for space, low, high in self.reaches if low < high):
+                reaches, self.reaches = self.reaches, []  # These have no addresses to go by next time.
+                return self._compare(parts, starts, reaches)
+        return self._compare(parts, starts, self.reaches)
+
+    def _reach(self, access: Access, space: Hashable, window: Window) -> tuple[Hashable, int, int]:
+        if access.around is not None:
+            origin = access.handle.window.start
+            return space, int(access.extent.start - origin), int(access.extent.stop - origin)
+        window = window.in_example()
+        return space, 0, 0 if window.layout.empty else int(window.stop - window.start)
+
+    def _compare(
+        self, parts: Sequence[torch.Tensor], starts: list[int], reaches: list[tuple[Hashable, int, int]]
+    ) -> bool:
+        accesses = self.accesses
+        for first, second in self.merged:
+            distance = accesses[second].handle.window.start - accesses[first].handle.window.start
+            if reaches[first][0] != reaches[second][0] or starts[second] - starts[first] != distance:
+                raise GuardError(
+                    f"{self.names[second]}: expected it to start {distance} bytes from {self.names[first]} in one "
+                    f"memory, but it does not. Capture again with such arguments."
+                )
+        apart = not self.merged
+        extents = [(space, start + low, start + high) for start, (space, low, high) in zip(starts, reaches)]
+        for pair in neighbours(extents):
+            for writer, other in (pair, pair[::-1]):
+                if accesses[writer].first_write >= 0 and accesses[writer].group != accesses[other].group:
+                    apart &= self._check_pair(parts, writer, other)
+        return apart
+
+    def _check_pair(self, parts: Sequence[torch.Tensor], writer: int, other: int) -> bool:
+        first, second = self.accesses[writer], self.accesses[other]
+        own, theirs = self._extent(parts, writer), self._extent(parts, other)
+        if not may_overlap(own, theirs):
+            return True
+        if first.matters_to(second):
+            exact = (
+                second.first_write < 0
+                and not first.handle.layout.symbolic
+                and tensors.unwrapped(parts[writer]) is parts[writer]
+            )
+            shift = window_of(parts[writer])[1].start - first.handle.window.start
+            written = [Window(w.layout, w.start + shift) for w in first.written_windows()] if exact else [own]
+            if any(may_overlap(window, theirs) for window in written):
+                raise GuardError(
+                    f"{self.names[other]}: expected memory apart from {self.names[writer]}, which the program "
+                    f"writes, but the two overlap. {_REMEDY}"
+                )
+        return False
+
+    def _extent(self, parts: Sequence[torch.Tensor], index: int) -> Window:
+        access, window = self.accesses[index], window_of(parts[index])[1]
+        if access.around is None:
+            return window
+        return Window(access.extent.layout, window.start + access.extent.start - access.handle.window.start)
+
+    def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies of the inputs whose version the write-back moves, so that a backward pass can save them."""
+        if not self.written:
+            return list(parts)
+        storages = [storage_of(tensor)[:2] for tensor in parts]
+        moving = {storages[index] for index in self.written}
+        return [tensor.clone() if storage in moving else tensor for tensor, storage in zip(parts, storages)]
+
+    def check_gradients(self, parts: Sequence[torch.Tensor]) -> None:
+        """What autograd would say to the writes, before any is made."""
+        for first, second in self.merged:
+            related = self.accesses[first].handle.family is self.accesses[second].handle.family
+            if (tensors.base_of(parts[first]) is tensors.base_of(parts[second])) != related:
+                if parts[first].requires_grad or parts[second].requires_grad:
+                    expected = "views of one tensor" if related else "unrelated in autograd"
+                    raise GuardError(
+                        f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}"
+                    )
+        for index in self.written:
+            tensor = parts[index]
+            tracked = self.accesses[index].handle.storage.facts.tracked_write
+            if tracked and tensor.requires_grad and tensors.base_of(tensor).is_leaf:
+                raise RuntimeError(
+                    f"{self.names[index]}: a leaf Variable that requires grad is being used in an in-place operation."
+                )

@@ -1,0 +1,81 @@
+"""Finds a program's state again on each call, and checks that the Python around it is as it was."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchpure.errors import GuardError
+from torchpure.tracing.holders import MISSING, AttributeHolder, Holder
+from torchpure.tracing.recording import Input, Recording, rebinds_tensors
+from torchpure.tracing.snapshot import Change
+from torchpure.tracing.structure import ATOMS, same_constant
+
+
+class State:
+    def __init__(self, recording: Recording) -> None:
+        self.snapshot = recording.state
+        self.inputs = [given for given in recording.inputs if not given.is_argument]
+        self.first = len(recording.inputs) - len(self.inputs)
+        self.tensors = [given.tensor for given in self.inputs]
+        self.setup = recording.setup
+        owners = {given.gradient_of: position for position, given in enumerate(self.inputs)}
+        self.gradients = [(index, recording.inputs[index].name, owners.get(index)) for index in recording.gradients]
+        """Each input whose `.grad` is used, with that gradient's position among the state if it had one."""
+        self.had_gradient = {index for index in recording.gradients if recording.inputs[index].tensor.grad is not None}
+
+    def apply_setup(self) -> list[Change]:
+        """A lazy initialisation that eager has not made in the meantime."""
+        due = [change for change in self.setup if change.holder.get(change.key) is change.old]
+        for change in due:
+            change.holder.write({change.key: change.value})
+        return due
+
+    def fetch(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not self.snapshot.unchanged():
+            changes = self.snapshot.changes()
+            for change in changes:
+                _check(change)
+            self.tensors = [_find(given) for given in self.inputs]
+            self.snapshot.accept(changes)
+        if not self.gradients:
+            return self.tensors
+        tensors = list(self.tensors)
+        for index, name, position in self.gradients:
+            gradient = (arguments[index] if index < self.first else tensors[index - self.first]).grad
+            if (gradient is not None) != (index in self.had_gradient):
+                expected, found = ("a tensor", "None") if gradient is None else ("None", "a tensor")
+                raise GuardError(f"{name}.grad: expected {expected}, but got {found}. Clear gradients as at capture.")
+            if position is not None and gradient is not None:
+                tensors[position] = gradient
+        return tensors
+
+
+def _find(given: Input) -> torch.Tensor:
+    found = [slot.get() for slot in given.slots] or [given.tensor]
+    for slot, tensor in zip(given.slots, found):
+        if tensor is not found[0]:
+            raise GuardError(f"{slot.name}: expected the same tensor as {given.name}, but got another. Capture again.")
+    given.tensor = found[0]
+    return given.tensor
+
+
+def _check(change: Change) -> None:
+    old, new, holder = change.old, change.value, change.holder
+    if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
+        return
+    is_attribute = isinstance(holder, AttributeHolder) or (type(holder) is Holder and holder.owner is not holder.target)
+    if old is MISSING and is_attribute and not callable(new):
+        return  # The capture could not read an attribute that was not there.
+    raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+def _show(value: Any) -> str:
+    if value is MISSING:
+        return "nothing"
+    return repr(value)[:80] if _is_immutable(value) else f"the {type(value).__name__} at {id(value):#x}"

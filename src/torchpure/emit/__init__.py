@@ -1,0 +1,1 @@
+"""From a pure graph to the forms that consumers take."""

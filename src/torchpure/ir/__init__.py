@@ -1,0 +1,1 @@
+"""The one intermediate form: a list of operator calls on values."""

@@ -1,0 +1,1 @@
+"""Windows on a storage, and how they overlap. Arithmetic only."""

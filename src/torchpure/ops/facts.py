@@ -1,0 +1,78 @@
+"""What an operator's schema and tags say, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure._torch.operators import has_registered_effect, is_composite, schema_of
+from torchpure.ops import exceptions
+
+
+class Facts:
+    def __init__(self, op: OpOverload) -> None:
+        schema = schema_of(op)
+        self.op = op
+        self.builtin = op.namespace in ("aten", "prims", "prim")
+        self.name = schema.name.partition("::")[2] if op.namespace == "aten" else schema.name
+        self.arguments = schema.arguments
+        self.returns = schema.returns
+        self.positions = {argument.name: index for index, argument in enumerate(self.arguments)}
+        self.written = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.outs = [a.name for a in self.arguments if a.is_out] if self.builtin else []
+        self.composite = is_composite(op)
+        self.view = (op.is_view and not self.written) or self.name in exceptions.HIDDEN_VIEWS
+        self.changes_metadata = torch.Tag.inplace_view in op.tags or self.name in ("set_", "resize_", "resize_as_")
+        self.pointwise = torch.Tag.pointwise in op.tags or self.name in exceptions.UNTAGGED_POINTWISE
+        self.foreach = self.name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
+        self.may_hide_writes = self.name in exceptions.HIDDEN_WRITERS
+        self.seeded = torch.Tag.nondeterministic_seeded in op.tags
+        self.always_runs = (
+            not (self.returns or self.written)
+            or self.name in exceptions.CHECKS
+            or not self.builtin  # Nothing says that another library's operator is free of side effects.
+            or has_registered_effect(op)
+        )
+
+    def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        position = self.positions[name]
+        if position < len(args):
+            return args[position]
+        return kwargs.get(name, self.arguments[position].default_value)
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that were given, by name."""
+        return {**dict(zip(self.positions, args)), **kwargs}
+
+    def call_form(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments, from arguments by name."""
+        args: list[Any] = []
+        rest = dict(named)
+        for argument in self.arguments:
+            if argument.kwarg_only or argument.name not in rest:
+                break
+            args.append(rest.pop(argument.name))
+        return args, rest
+
+    def written_in(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
+        """The arguments that this call writes, declared or not."""
+        if self.may_hide_writes and self.argument("training", args, kwargs):
+            hidden = [name for name in exceptions.STATISTICS if self.argument(name, args, kwargs) is not None]
+            return hidden + self.written
+        return self.written
+
+    def draws(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether this call advances the random stream."""
+        if not self.seeded:
+            return False
+        switches = (self.argument(n, args, kwargs) for n in exceptions.RANDOMNESS_SWITCHES if n in self.positions)
+        return all(switch is None or not isinstance(switch, int | float) or switch for switch in switches)
+
+
+@cache
+def facts_of(op: OpOverload) -> Facts:
+    return Facts(op)

@@ -1,0 +1,79 @@
+"""What runs after a pure graph, to give the caller the memory, strides and aliases that eager would."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpure._torch import tensors
+from torchpure._torch.dispatch import is_batched
+from torchpure._torch.symbols import Size
+from torchpure.layout.layout import Layout, inverse_permutation
+
+
+def write_untracked(target: Tensor, value: Tensor) -> None:
+    with torch.no_grad():
+        target.copy_(value)
+
+
+def write_unversioned(target: Tensor, value: Tensor) -> None:
+    """As BatchNorm writes its statistics: a backward pass that has saved the target still runs."""
+    if tensors.unwrapped(target) is not target:
+        return write_untracked(target, value)
+    write_untracked(target.data, value)
+
+
+def in_order(value: Tensor, order: Sequence[int]) -> Tensor:
+    """Dense, with its dimensions in this order in memory."""
+    permuted = value.permute(order)
+    if permuted.is_contiguous() or is_batched(value):
+        return value
+    return permuted.contiguous().permute(inverse_permutation(order))
+
+
+def contiguous(value: Tensor) -> Tensor:
+    return value if value.is_contiguous() or is_batched(value) else value.contiguous()
+
+
+def with_strides(value: Tensor, strides: Sequence[Size]) -> Tensor:
+    layout = Layout.make(value.dtype, value.device, value.shape, strides)
+    if is_batched(value) or Layout.of(value).has_strides_of(layout):
+        return value
+    once = layout.without_repeats
+    return value.new_empty_strided(once.shape, strides).copy_(value[tuple(map(slice, once.shape))]).expand(value.shape)
+
+
+def with_signs(value: Tensor, conjugate: bool, negative: bool) -> Tensor:
+    """The same values, with these lazy bits."""
+    value = value.resolve_conj().resolve_neg()
+    value = value.conj_physical().conj() if conjugate else value
+    return torch.ops.aten._neg_view(-value) if negative else value  # type: ignore[no-any-return]
+
+
+def window(parent: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift: Size) -> Tensor:
+    return parent.as_strided(shape, strides, parent.storage_offset() + shift)
+
+
+def view_untracked(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return op(*args, **kwargs)
+
+
+def grow(tensor: Tensor, size: Size) -> None:
+    """Makes the tensor's storage at least so many bytes long."""
+    with torch.no_grad():
+        tensor.as_strided([0], [1], 0).resize_(-(-size // tensor.dtype.itemsize))
+
+
+def restride(tensor: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift: Size) -> None:
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not tensors.base_of(tensor).is_leaf):
+        tensor.as_strided_(shape, strides, tensor.storage_offset() + shift)
+
+
+def rehome(tensor: Tensor, memory: Tensor) -> None:
+    """Gives the tensor other memory. It takes that memory's history too, unless it is a leaf."""
+    if memory.requires_grad and not tensor.is_leaf and torch.is_grad_enabled() and tensor.shape == memory.shape:
+        tensor.data = tensor.detach().clone()
+        tensor.copy_(memory)
+    tensor.data = memory.detach()

@@ -1,0 +1,121 @@
+"""The pure form of last resort: copy the arguments with their strides and sharing, and run the operator on the copies.
+
+It serves calls whose result depends on memory itself: operands that overlap what is written, random numbers drawn
+into strided tensors, and operators without a pure twin. Saved programs hold `torchpure::call_on_copies`, so its
+schema and its recipe's format must stay readable.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure._torch.symbols import Size
+from torchpure.ir.graph import Value, items_in
+from torchpure.layout.layout import Layout
+from torchpure.ops.facts import facts_of
+
+_NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def describe_call(
+    op: OpOverload, named: dict[str, Any], written: list[str], places: dict[Value, tuple[int, Size]]
+) -> tuple[str, list[Size]]:
+    """The recipe and its numbers. `places` has each distinct operand's memory and first byte, in the call's order."""
+    numbers: list[Size] = []
+    positions = {value: position for position, value in enumerate(places)}
+
+    def encode(item: Any) -> Any:
+        if isinstance(item, Value):
+            return {"tensor": positions[item]}
+        if isinstance(item, torch.SymInt):
+            numbers.append(item)
+            return {"number": len(numbers) - 1}
+        if isinstance(item, list | tuple):
+            return [encode(part) for part in item]
+        if isinstance(item, _NAMED_CONSTANTS):
+            return {"torch": str(item).removeprefix("torch.")}
+        if isinstance(item, torch.device):
+            return {"device": str(item)}
+        return {"complex": [item.real, item.imag]} if isinstance(item, complex) else item
+
+    windows = [
+        [memory, encode(start), encode(value.layout.strides), value.layout.conjugate, value.layout.negative]
+        for value, (memory, start) in places.items()
+    ]
+    arguments = {name: encode(item) for name, item in named.items()}
+    return json.dumps({"op": str(op), "arguments": arguments, "written": written, "windows": windows}), numbers
+
+
+_parse = lru_cache(maxsize=256)(json.loads)
+
+
+def run_on_copies(recipe: str, operands: Sequence[torch.Tensor], numbers: Sequence[Size]) -> list[torch.Tensor]:
+    """Returns the operator's new tensors, then each written one. Differentiable if the operator is."""
+    call = _parse(recipe)
+    copies: list[torch.Tensor] = []
+
+    def decode(item: Any) -> Any:
+        match item:
+            case list():
+                return [decode(part) for part in item]
+            case {"tensor": position}:
+                return copies[position]
+            case {"number": position}:
+                return numbers[position]
+            case {"torch": name}:
+                return getattr(torch, name)
+            case {"device": name}:
+                return torch.device(name)
+            case {"complex": parts}:
+                return complex(*parts)
+        return item
+
+    copies += _copy_with_sharing(operands, decode(call["windows"]))
+    op = reduce(getattr, call["op"].split("."), torch.ops)
+    facts = facts_of(op)
+    named = {name: decode(item) for name, item in call["arguments"].items()}
+    args, kwargs = facts.call_form(named)
+    result = facts.op(*args, **kwargs)
+    results = result if len(facts.returns) > 1 else [result]
+    fresh = [item for item, declared in zip(results, facts.returns) if declared.alias_info is None]
+    written = items_in([named.get(name) for name in call["written"]], torch.Tensor)
+    return items_in(fresh, torch.Tensor) + [tensor.clone(memory_format=torch.contiguous_format) for tensor in written]
+
+
+def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]]) -> list[torch.Tensor]:
+    layouts = [Layout.make(t.dtype, t.device, t.shape, *window[2:]) for t, window in zip(operands, windows)]
+    sizes: dict[int, Size] = {}
+    for layout, (memory, start, *_) in zip(layouts, windows):
+        sizes[memory] = torch.sym_max(sizes.get(memory, 0), start + layout.span * layout.dtype.itemsize)
+    memories: dict[int, torch.Tensor] = {}
+    copies = []
+    for operand, layout, (memory, start, *_) in zip(operands, layouts, windows):
+        if memory not in memories:
+            widest = torch.complex128.itemsize
+            memories[memory] = operand.new_empty((sizes[memory] // widest + 1) * widest // layout.dtype.itemsize)
+        flat = memories[memory] if memories[memory].dtype == layout.dtype else memories[memory].view(layout.dtype)
+        flat = flat.conj() if layout.conjugate else flat
+        flat = torch.ops.aten._neg_view(flat) if layout.negative else flat
+        offset, once = start // layout.dtype.itemsize, layout.without_repeats
+        part = operand[tuple(slice(size) for size in once.shape)] if layout.repeated_dims else operand
+        flat.as_strided(once.shape, once.strides, offset).copy_(part)
+        copies.append(flat.as_strided(layout.shape, layout.strides, offset))
+    return copies
+
+
+_library = torch.library.Library("torchpure", "DEF")
+_library.define("call_on_copies(str recipe, Tensor[] operands, SymInt[] numbers) -> Tensor[]")
+_library.impl("call_on_copies", run_on_copies, "CompositeExplicitAutograd")
+torch.library.register_fake("torchpure::call_on_copies", run_on_copies, lib=_library)
+call_on_copies: OpOverload = torch.ops.torchpure.call_on_copies.default
+
+
+def _no_gradient(context: Any, *gradients: Any) -> Any:
+    raise RuntimeError("torchpure::call_on_copies has no derivative. To train, use torchpure.capture, not an export.")
+
+
+torch.library.register_autograd("torchpure::call_on_copies", _no_gradient, lib=_library)

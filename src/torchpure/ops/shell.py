@@ -1,0 +1,42 @@
+"""A tensor with a layout and no data."""
+
+from typing import Any, Self
+
+import torch
+
+from torchpure._torch import tensors
+from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.symbols import Size
+from torchpure.layout.layout import Layout
+
+# Nothing is allocated. A stated size spares computing one, which is slow for symbols.
+_STORAGE_BYTES = 1 << 60
+
+
+class Shell(torch.Tensor):
+    """Only a dispatch mode gives meaning to operators on it."""
+
+    __torch_function__ = tensors.disabled_torch_function
+
+    @classmethod
+    def make(cls, layout: Layout, offset: Size) -> Self:
+        shell: Self = tensors.make_wrapper(
+            cls,
+            layout.shape,
+            layout.strides,
+            offset,
+            dtype=layout.dtype,
+            device=layout.device,
+            storage_size=_STORAGE_BYTES,
+        )
+        if layout.conjugate or layout.negative:
+            layout.marked(shell)
+        return shell
+
+    def take_layout(self, layout: Layout, offset: Size) -> None:
+        with no_function_modes(), torch.inference_mode(self.is_inference()):
+            tensors.set_data(self, Shell.make(layout, offset))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{op} was called on a tensor that has no data")

@@ -1,0 +1,1 @@
+"""Rewrites of a pure graph, one to a file. Each returns a new graph with the same inputs and outputs."""

@@ -1,0 +1,34 @@
+"""The passes between lowering and emitting, in their order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchpure.ir.graph import Graph
+from torchpure.ops.inference import Shapes
+from torchpure.passes.dead_code import remove_dead_code
+from torchpure.passes.decompose import Table, decompose
+from torchpure.passes.remove_views import remove_views
+from torchpure.passes.symbols import bind_symbols
+
+REMOVALS = ("mutations", "mutations_and_views")
+
+
+@dataclass(frozen=True)
+class Passes:
+    remove: str = "mutations"
+    decompositions: Table | None = None
+
+    def __post_init__(self) -> None:
+        if self.remove not in REMOVALS:
+            raise ValueError(f"remove must be one of {REMOVALS}, not {self.remove!r}")
+
+    def simplify(self, graph: Graph, shapes: Shapes) -> Graph:
+        """Leaves symbols implicit, so that further passes can run."""
+        graph = remove_dead_code(graph)
+        if self.decompositions:
+            graph = remove_dead_code(decompose(graph, shapes, self.decompositions))
+        return remove_views(graph, shapes) if self.remove == "mutations_and_views" else graph
+
+    def apply(self, graph: Graph, shapes: Shapes) -> Graph:
+        return bind_symbols(self.simplify(graph, shapes), shapes)

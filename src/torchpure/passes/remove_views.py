@@ -1,0 +1,35 @@
+"""Replaces each view by the operator that copies the same elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchpure._torch import OpOverload
+from torchpure.errors import CaptureError
+from torchpure.ir.graph import Graph, Node, Value, map_variables
+from torchpure.ir.origin import located
+from torchpure.layout.layout import Layout
+from torchpure.ops.builder import Builder
+from torchpure.ops.facts import facts_of
+from torchpure.ops.inference import Shapes
+from torchpure.ops.twins import copying_view
+from torchpure.passes.rewrite import KEEP, rewrite
+
+
+def remove_views(graph: Graph, shapes: Shapes) -> Graph:
+    return rewrite(graph, shapes, _copy_instead)
+
+
+def _copy_instead(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not isinstance(node.op, OpOverload) or not facts_of(node.op).view:
+        return KEEP
+    copying = copying_view(node.op)
+    if copying is None:
+        cause = f"{node.op} returns a view, and has no form that copies."
+        raise CaptureError(
+            f'{located(cause, node.origin)}\nUse remove="mutations", or make the operator return a copy.'
+        )
+    return builder.append(copying, args, kwargs, map_variables(node.result, _packed))
+
+
+def _packed(value: Value) -> Layout:
+    return Layout.make(value.layout.dtype, value.layout.device, value.layout.shape)

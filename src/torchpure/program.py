@@ -1,0 +1,71 @@
+"""A captured function: a pure graph, and the guards and write-backs that make it a drop-in for eager."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchpure.boundary.boundary import Boundary
+from torchpure.boundary.signature import Signature
+from torchpure.runtime.runners import Compiler, Runners
+from torchpure.stages import Stages, record
+
+
+class Program:
+    """Made by `torchpure.capture`."""
+
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
+        self._boundary = Boundary(stages.recording, stages.accesses)
+        self._runners = Runners(stages, self._boundary)
+
+    @property
+    def graph_module(self) -> torch.fx.GraphModule:
+        """Operator overloads on plain tensors. Nothing in it is mutated."""
+        return self.stages.graph_module
+
+    @cached_property
+    def signature(self) -> Signature:
+        """What the graph's inputs are, which outputs are written back where, and which alias what."""
+        return self.stages.signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._runners.run(self._boundary.enter(args, kwargs))
+
+    def compile(self, compiler: Compiler | str) -> Program:
+        """The same program, with each pure graph run by `compiler(graph_module, example_inputs)` or "inductor"."""
+        compiled = copy.copy(self)
+        compiled._runners = Runners(self.stages, self._boundary, compiler)
+        return compiled
+
+    def __str__(self) -> str:
+        from torchpure.inspection.text import describe
+
+        return describe(self.stages)
+
+    def _repr_html_(self) -> str:
+        from torchpure.inspection.page import render
+
+        return render(self.stages)
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    remove: str = "mutations",
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    assume_branches: bool = False,
+) -> Program:
+    """Runs `fn` once on tensors without data, and returns a program that behaves as `fn` does on such arguments.
+
+    `dynamic_shapes` and `decompositions` take what `torch.export` takes. With `assume_branches`, a Python branch on
+    a tensor's value follows the example, and each call asserts that it would have gone the same way.
+    """
+    return Program(record(fn, args, kwargs, dynamic_shapes, remove, decompositions, assume_branches))

@@ -1,0 +1,245 @@
+"""Chooses a pure graph's outputs, and builds the steps that write them back and restore their aliasing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from torchpure._torch.symbols import SYMBOLIC, key_of
+from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables
+from torchpure.ops import gradient_rules, handover
+from torchpure.purify.lowering import Lowering
+from torchpure.purify.sharing import Access
+from torchpure.tracing.trace import Handle, Storage
+
+aten = torch.ops.aten
+
+
+class WriteBack(NamedTuple):
+    input: int
+    output: int
+    target: Handle
+    """The input itself, or a window that reaches outside it."""
+
+
+@dataclass(eq=False)
+class Lowered:
+    graph: Graph
+    """Its outputs are the write-backs, then one for each result, then whatever else the epilogue needs."""
+    epilogue: Graph
+    """From the graph's inputs and outputs to the results."""
+    writes: list[WriteBack]
+
+
+def written_targets(access: Access) -> list[Handle]:
+    """Bytes outside an input are written back only through the windows that wrote them."""
+    targets: dict[Any, Handle] = {}
+    for handle in access.handle.storage.facts.written:
+        step: Handle | None = handle if access.outside else None
+        while step is not None and step not in access.outside:
+            step = step.parent
+        target = access.handle if step is None else handle
+        targets[target.layout, key_of(target.offset)] = target
+    return list(targets.values())
+
+
+class Outputs:
+    """Adds outputs to a graph. A compiler's results must not share memory with its inputs or with each other."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering, self.graph = lowering, lowering.graph
+        self.inputs = {value for value in self.graph.inputs if isinstance(value, Value)}
+        self.overwritten: set[Value] = set()
+        """Inputs that the trace does not write, but its consumer will."""
+        self.owners: dict[Value, Storage] = {}
+        self.copies: dict[tuple[Value, Storage], Value] = {}
+
+    def add(self, value: Any) -> int:
+        self.graph.outputs.append(value)
+        return len(self.graph.outputs) - 1
+
+    def for_storage(self, value: Value, storage: Storage) -> Value:
+        """A forwarded value still views the memory that it was copied from."""
+        root = value.base or value
+        if root in self.inputs:
+            own = self.lowering.values.get(storage.origin) is root and storage.space is not None
+            shared = not own or bool(storage.facts.written) or root in self.overwritten
+        else:
+            shared = storage.space is None and self.owners.setdefault(root, storage) is not storage
+        if not shared:
+            return value
+        if (value, storage) not in self.copies:
+            self.copies[value, storage] = self.lowering.builder.call(aten.clone.default, value)
+        return self.copies[value, storage]
+
+    def of(self, handle: Handle) -> Value:
+        return self.for_storage(self.lowering.read(handle), handle.storage)
+
+    def add_writes(self) -> list[WriteBack]:
+        return [
+            WriteBack(index, self.add(self.of(target)), target)
+            for index, access in enumerate(self.lowering.accesses)
+            for target in written_targets(access)
+        ]
+
+
+class _Epilogue:
+    def __init__(self, lowering: Lowering, results: Sequence[Any]) -> None:
+        self.lowering, self.outputs, self.trace = lowering, Outputs(lowering), lowering.trace
+        self.nodes: list[Node] = []
+        self.given = [Value(item.layout) if isinstance(item, Value) else Number(item) for item in lowering.graph.inputs]
+        self.received: dict[int, Any] = {}
+        self.replayed: dict[Handle, Value] = dict(zip(self.trace.inputs, self.given))
+        self.flat_roots: dict[Handle, Value] = {}
+        self.writes = self.outputs.add_writes()
+        self.position_of: dict[Handle, int] = {}
+        self.result_outputs = [self._add_output(item) for item in results]
+        self.on_storage: dict[Storage, set[Handle]] = defaultdict(set)
+        for handle in (*results, *self.trace.rebound.values()):
+            if isinstance(handle, Handle):
+                self.on_storage[handle.storage].add(handle)
+
+    def _add_output(self, item: Any) -> int:
+        if not isinstance(item, Handle):
+            return self.outputs.add(item)
+        position = self.outputs.add(self.outputs.of(item))
+        self.position_of.setdefault(item, position)
+        return position
+
+    def receive(self, position: int) -> Any:
+        if position not in self.received:
+            output = self.lowering.graph.outputs[position]
+            self.received[position] = Value(output.layout) if isinstance(output, Value) else Number(output)
+        return self.received[position]
+
+    def value_of(self, handle: Handle) -> Value:
+        value: Value = self.receive(
+            self.position_of[handle] if handle in self.position_of else self._add_output(handle)
+        )
+        return value
+
+    def step(self, op: Any, *args: Any, like: Any = None, **kwargs: Any) -> Any:
+        """Symbols among the arguments are computed by the graph."""
+        args, kwargs = (
+            map_nest(nest, SYMBOLIC, lambda s: self.receive(self.outputs.add(s))) for nest in (args, kwargs)
+        )
+        result = map_variables(like, lambda value: Value(value.layout))
+        self.nodes.append(Node(op, args, kwargs, result, None, effect=like is None))
+        return result
+
+    def laid_out(self, value: Value, handle: Value) -> Value:
+        layout = handle.layout
+        if layout.conjugate or layout.negative:
+            value = self.step(handover.with_signs, value, layout.conjugate, layout.negative, like=handle)
+        elif value.layout.conjugate or value.layout.negative:
+            value = self.step(handover.with_signs, value, False, False, like=handle)
+        if layout.contiguous:
+            return self.step(handover.contiguous, value, like=handle)  # type: ignore[no-any-return]
+        function, how = (handover.in_order, layout.order) if layout.dense else (handover.with_strides, layout.strides)
+        return self.step(function, value, how, like=handle)  # type: ignore[no-any-return]
+
+    def result(self, handle: Handle) -> Value:
+        storage = handle.storage
+        natural = handle.layout.dense or storage not in self.lowering.memories
+        if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
+            value = self.replay(handle)
+            if self.lowering.has_own_history(handle):
+                if handle.family.leaf:
+                    return self.step(torch.Tensor.requires_grad_, value, like=handle)  # type: ignore[no-any-return]
+                return self.step(gradient_rules.graft, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
+            return value
+        self.replayed[handle] = self.laid_out(self.value_of(handle), handle)
+        return self.replayed[handle]
+
+    def replay(self, handle: Handle) -> Value:
+        """Takes the handle's views again, from the caller's input or from a new tensor's whole memory."""
+        missing, step = [], handle
+        while step not in self.replayed:
+            if step.parent is None:
+                self.replayed[step] = self._whole(step)
+                break
+            missing.append(step)
+            step = step.parent
+        for step in reversed(missing):
+            call, parent = step.view, step.parent
+            assert call is not None and parent is not None
+            op, args = call.op, (self.replayed[parent], *call.args[1:])
+            if op in (aten.as_strided.default, aten._reshape_alias.default):
+                source = self.flat_roots.get(parent, args[0])
+                op, args = (
+                    handover.window,
+                    (source, step.layout.shape, step.layout.strides, step.offset - parent.offset),
+                )
+            elif op is aten._unsafe_view.default:
+                op = aten.view.default
+            if step.family is not parent.family and not step.family.detached and self.lowering.gradients:
+                op, args = handover.view_untracked, (op, *args)
+            bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), self.replayed)
+        return self.replayed[handle]
+
+    def _whole(self, origin: Handle) -> Value:
+        memory = self.lowering.memories.get(origin.storage)
+        if memory is None or memory.root_member is not None:
+            return self.laid_out(self.value_of(origin), origin)
+        root = self.outputs.for_storage(self.lowering.read_whole(origin), origin.storage)
+        flat = self.step(handover.contiguous, self.receive(self.outputs.add(root)), like=root)
+        if flat.layout.dtype != origin.layout.dtype:
+            flat = self.step(aten.view.dtype, flat, origin.layout.dtype, like=origin)
+        self.flat_roots[origin] = flat
+        return self.step(handover.window, flat, origin.layout.shape, origin.layout.strides, 0, like=origin)  # type: ignore[no-any-return]
+
+    def write_back(self, write: WriteBack) -> None:
+        noted, layout = write.target.storage.facts, write.target.layout
+        target, value = self.replay(write.target), self.receive(write.output)
+        for dim in layout.repeated_dims:
+            once = Value(layout.without_repeats)
+            target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))
+        if not noted.versioned_write:
+            self.step(handover.write_unversioned, target, value)
+        elif self.lowering.gradients and not noted.tracked_write:
+            self.step(handover.write_untracked, target, value)
+        else:
+            self.step(aten.copy_.default, target, value)
+
+    def build(self, results: Sequence[Any]) -> Lowered:
+        for handle, given in zip(self.trace.inputs, self.given):
+            if handle.storage.facts.grown_from is not None:
+                self.step(handover.grow, given, handle.storage.capacity)
+        # A write that autograd does not see must not undo one that it does.
+        for write in sorted(self.writes, key=lambda write: write.target.storage.facts.tracked_write):
+            self.write_back(write)
+        returned = [
+            self.result(item) if isinstance(item, Handle) else self.receive(position)
+            for item, position in zip(results, self.result_outputs)
+        ]
+        moves = [
+            (self.replayed[old], old, new, None if _same_memory(old, new) else self.result(new))
+            for old, new in self.trace.rebound.items()
+        ]
+        moves = [
+            (given, old, new, value and self.step(aten.alias.default, value, like=new))
+            for given, old, new, value in moves
+        ]
+        for given, old, new, value in moves:
+            if value is None:
+                self.step(handover.restride, given, new.layout.shape, new.layout.strides, new.offset - old.offset)
+            else:
+                self.step(handover.rehome, given, value)
+        graph = self.lowering.graph
+        inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
+        return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)
+
+
+def _same_memory(old: Handle, new: Handle) -> bool:
+    first, second = old.layout, new.layout
+    same_kind = (first.dtype, first.conjugate, first.negative) == (second.dtype, second.conjugate, second.negative)
+    return old.storage is new.storage and same_kind
+
+
+def finish(lowering: Lowering, results: Sequence[Any]) -> Lowered:
+    """`results` are the handles and symbols that the caller gets."""
+    return _Epilogue(lowering, results).build(results)

@@ -1,0 +1,236 @@
+"""Lowers a trace to a graph that autograd and function transforms can differentiate as it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchpure.ir.graph import Value, map_variables, variables_in
+from torchpure.ops import gradient_rules
+from torchpure.ops.on_copies import call_on_copies, run_on_copies
+from torchpure.purify import views
+from torchpure.purify.log import Log
+from torchpure.purify.lowering import Lowering
+from torchpure.purify.memory import Memory
+from torchpure.purify.sharing import Access
+from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace, is_differentiable
+
+aten = torch.ops.aten
+
+
+class GradientLowering(Lowering):
+    """Each of autograd's families has its own log of a memory. They hold equal values, with other histories."""
+
+    gradients = True
+    on_copies: Any = staticmethod(run_on_copies)
+
+    def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool]) -> None:
+        """`wanted` says which inputs a gradient may flow to."""
+        super().__init__(trace, accesses)
+        self.wanted = wanted
+        self.doomed: list[Value] = []
+        """Operands of the present call that eager overwrites before the backward pass."""
+
+    def new_input(self, index: int, handle: Handle) -> Value:
+        value = Value(handle.layout)
+        value.differentiable = index < len(self.wanted) and self.wanted[index]
+        return value
+
+    def needs_memory(self, storage: Storage) -> bool:
+        return super().needs_memory(storage) or storage.facts.regraded
+
+    def add_memory(self, members: list[Handle]) -> None:
+        memory = Memory(members, distinct=self.trace.has_hooks)
+        self.memories.update((member.storage, memory) for member in members)
+
+    def log_of(self, memory: Memory) -> Log:
+        if not memory.logs:
+            families = {m.family: None for m in memory.members if self.values[m].differentiable}
+            for family in families or [memory.members[-1].family]:
+                own = [member for member in memory.members if member.family is family]
+                values = {m: self.values[m] if m in own else self.detach(self.values[m]) for m in memory.members}
+                memory.logs[family] = memory.first_log(self.builder, values, own)
+        return next(iter(memory.logs.values()))
+
+    def read(self, handle: Handle) -> Value:
+        memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
+        if memory is None:
+            return self.values[handle]
+        first = self.log_of(memory)
+        if handle.family in memory.logs:
+            return memory.read(memory.logs[handle.family], handle)
+        return self._as_seen_by(handle.family, memory.read(first, handle), len(memory.members) > 1)
+
+    def _as_seen_by(self, family: Family, value: Value, unrelated: bool = False) -> Value:
+        return self.detach(value) if family.detached or unrelated else self.without_gradient(value)
+
+    def write(self, handle: Handle, value: Value, tracked: bool) -> None:
+        memory, family = self.memories[handle.storage], handle.family
+        first = self.log_of(memory)
+        if tracked and value.differentiable and family not in memory.logs:
+            memory.logs[family] = Log(self.builder, memory.root, self.detach(first.read(memory.root)))
+        for owner, log in memory.logs.items():
+            if tracked and owner is family:
+                memory.write(log, handle, value)
+            else:
+                old = log.read(memory.root) if log.differentiable else None
+                same_tangent = owner is family or not family.detached
+                memory.write(log, handle, self.without_gradient(value) if same_tangent else self.detach(value))
+                if old is not None:
+                    log.replace(self.graft(log.read(memory.root), old, same_tangent))
+            if self.trace.has_hooks:
+                log.replace(log.read(memory.root))  # A hook on the base must see every later use of a view.
+
+    def write_whole(self, memory: Memory, value: Value) -> None:
+        for log in memory.logs.values():
+            log.replace(self.graft(value, log.read(memory.root), False) if log.differentiable else value)
+
+    def rule(self, function: Any, *args: Any, differentiable: bool = True) -> Value:
+        """Adds a call that returns its first argument's value with another history."""
+        result: Value = self.builder.append(function, args, {}, args[0], view=True)
+        result.differentiable = differentiable
+        return result
+
+    def detach(self, value: Value) -> Value:
+        return self.rule(aten.detach.default, value, differentiable=False) if value.differentiable else value
+
+    def without_gradient(self, value: Value) -> Value:
+        # The result stays marked as differentiable, since forward-mode tangents still flow through it.
+        return self.rule(gradient_rules.without_gradient, value) if value.differentiable else value
+
+    def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
+        return self.rule(gradient_rules.graft, value, carrier, own_tangent)
+
+    def operand(self, call: Call, handle: Handle) -> Value:
+        value = self.read(handle)
+        if not call.tracked:
+            return self.without_gradient(value)
+        is_view = bool(call.results) and call.results[0].view is call
+        if is_view or handle in call.written or not self._overwritten(handle, self.position):
+            return value
+        self.doomed.append(self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable))
+        return self.doomed[-1]
+
+    def _overwritten(self, handle: Handle, since: int) -> bool:
+        return isinstance(handle, Handle) and handle.storage.facts.last_write >= since
+
+    def finished(self, call: Call, result: Any, handles: Any) -> Any:
+        doomed, self.doomed = self.doomed, []
+        values = variables_in([result])
+        if not any(value.differentiable for value in values):
+            return result
+        replaced = {}
+        for value, handle in zip(values, variables_in([handles])):
+            if call.tracked and self._overwritten(handle, self.position + 1):
+                replaced[value] = self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable)
+        if doomed or replaced:
+            self.builder.append(gradient_rules.expire, ([*doomed, *replaced],), {}, None, effect=True)
+        return map_variables(result, lambda value: replaced.get(value, value))
+
+    def copied(self, call: Call, target: Handle, value: Value) -> Value:
+        self.doomed.clear()
+        if not call.tracked or not is_differentiable(target.layout.dtype):
+            return value
+        old = self.read(target)
+        if old.differentiable:
+            result: Value = self.builder.append(gradient_rules.overwrite, (value, old), {}, _packed(value))
+            return result
+        return self.rule(gradient_rules.with_own_version, value) if value.differentiable else value
+
+    def lower_view(self, call: Call) -> None:
+        parent = call.args[0]
+        if parent.storage not in self.memories and call.op is aten.view.dtype:
+            self.values[call.result] = self.detach(self.values[parent])
+            if call.result.layout.dtype != parent.layout.dtype:
+                self.values[call.result] = views.read_view(
+                    self.builder, call.op, self.values[call.result], call.args[1:], ()
+                )
+        elif parent.storage not in self.memories and call.op is aten.detach.default:
+            self.values[call.result] = self.detach(self.values[parent])
+        else:
+            super().lower_view(call)
+
+    def lower_rule(self, call: Call) -> None:
+        args = map_variables(call.args, self.read)
+        if not call.written:
+            self.builder.append(call.op, args, {}, None, effect=True)
+            return
+        values = self.builder.append(call.op, args, {}, args[0], effect=call.op is gradient_rules.require_gradients)
+        for handle, value, old in zip(call.written, values, args[0]):
+            value.base = old.base or old
+            value.differentiable |= call.op in (gradient_rules.as_leaves, gradient_rules.require_gradients)
+            self._regrade(handle, value)
+
+    def _regrade(self, handle: Handle, value: Value) -> None:
+        """Only the handle's own family sees the new history, and no value changes."""
+        memory = self.memories[handle.storage]
+        if handle.family not in memory.logs:
+            memory.logs[handle.family] = Log(
+                self.builder, memory.root, self.detach(self.log_of(memory).read(memory.root))
+            )
+        memory.write(memory.logs[handle.family], handle, value)
+
+    def has_own_history(self, handle: Handle) -> bool:
+        """Whether replaying the handle's views on its base would lose part of its gradient."""
+        memory = self.memories.get(handle.storage)
+        return memory is not None and handle.family in memory.logs and handle.family is not handle.storage.origin.family
+
+
+def _packed(value: Value) -> Any:
+    return value.layout.make(value.layout.dtype, value.layout.device, value.layout.shape)
+
+
+class PortableLowering(GradientLowering):
+    """With standard operators only, for export. What those cannot say makes the backward pass fail."""
+
+    on_copies = call_on_copies
+
+    def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool]) -> None:
+        super().__init__(trace, accesses, wanted)
+        self.doubtful: list[Value] = []
+        """Values whose gradient the graph would get wrong."""
+
+    def add_memory(self, members: list[Handle]) -> None:
+        Lowering.add_memory(self, members)
+
+    def needs_memory(self, storage: Storage) -> bool:
+        return Lowering.needs_memory(self, storage)
+
+    def without_gradient(self, value: Value) -> Value:
+        return self.detach(value)
+
+    def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
+        self.doubtful.append(carrier)
+        return self.detach(value)
+
+    def operand(self, call: Call, handle: Handle) -> Value:
+        return self.read(handle) if call.tracked else self.detach(self.read(handle))
+
+    def finished(self, call: Call, result: Any, handles: Any) -> Any:
+        return result
+
+    def copied(self, call: Call, target: Handle, value: Value) -> Value:
+        return value
+
+    def lower_rule(self, call: Call) -> None:
+        if call.op is not gradient_rules.as_leaves:
+            self.doubtful += [value for value in map(self.read, call.operands) if value.differentiable]
+
+    def with_failing_gradient(self, value: Value) -> Value:
+        """`aten.copy` has no derivative, so a backward pass from its result raises."""
+        doubtful = list(dict.fromkeys(self.doubtful))
+        if self.trace.lost_gradient or self.trace.has_subclasses:
+            doubtful = [given for given in self.graph.inputs if isinstance(given, Value) and given.differentiable][:1]
+            doubtful = [value] if value.differentiable else doubtful
+        if not doubtful or not is_differentiable(value.layout.dtype):
+            return value
+        builder, carrier = self.builder, value
+        if not value.differentiable:
+            source = builder.call(
+                aten.sum.default, builder.slice(builder.reshape(doubtful[0], [doubtful[0].layout.count]), 0, 0, 0)
+            )
+            carrier = builder.expand(builder.convert(source, value.layout), value.layout.shape)
+        result: Value = builder.call(aten.copy.default, carrier, value)
+        return result

@@ -1,0 +1,159 @@
+"""Walks a trace once, and builds the graph that computes the same values without writing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchpure._torch import HigherOrderOperator, OpOverload
+from torchpure.ir.graph import Value, bind, map_variables
+from torchpure.ops.builder import Builder
+from torchpure.ops.facts import facts_of
+from torchpure.ops.on_copies import call_on_copies
+from torchpure.purify import regions, views, writes
+from torchpure.purify.log import Log
+from torchpure.purify.memory import Memory
+from torchpure.purify.sharing import Access
+from torchpure.tracing.trace import Call, Handle, Storage, Trace
+
+aten = torch.ops.aten
+
+
+class Lowering:
+    """Ignores gradients. `GradientLowering` fills in the methods that differ."""
+
+    gradients = False
+    on_copies: Any = call_on_copies
+
+    def __init__(self, trace: Trace, accesses: list[Access]) -> None:
+        self.trace, self.accesses = trace, accesses
+        self.builder = Builder(trace.shapes, gradients=self.gradients)
+        self.graph = self.builder.graph
+        self.graph.constants = dict(trace.constants)
+        self.values: dict[Any, Value] = {constant: constant for constant in trace.constants}
+        """Each handle on a storage that is only read through ordinary views, and the first handle of the others."""
+        self.memories: dict[Storage, Memory] = {}
+        self.position = 0
+
+    def run(self) -> None:
+        self._declare_inputs()
+        for position, call in enumerate(self.trace.nodes):
+            self.position, self.builder.origin = position, call.origin
+            if not isinstance(call.op, OpOverload):
+                regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
+            elif call.written:
+                writes.lower_write(self, call)
+            elif facts_of(call.op).view:
+                self.lower_view(call)
+            else:
+                self.lower_call(call)
+
+    def _declare_inputs(self) -> None:
+        groups: dict[int, list[Handle]] = {}
+        arounds = [access.around for access in self.accesses if access.around]
+        for index, handle in enumerate(self.trace.inputs + arounds):
+            self.values[handle] = self.new_input(index, handle)
+            self.graph.inputs.append(self.values[handle])
+        self.graph.inputs += self.trace.numbers
+        for access in self.accesses:
+            groups.setdefault(access.group, []).extend(filter(None, [access.around, access.handle]))
+        for members in groups.values():
+            if len(members) > 1 or self.needs_memory(members[0].storage):
+                self.add_memory(members)
+
+    def new_input(self, index: int, handle: Handle) -> Value:
+        return Value(handle.layout)
+
+    def needs_memory(self, storage: Storage) -> bool:
+        return bool(storage.facts.written or storage.facts.windows)
+
+    def add_memory(self, members: list[Handle]) -> None:
+        memory = Memory(members)
+        self.memories.update((member.storage, memory) for member in members)
+
+    def log_of(self, memory: Memory) -> Log:
+        if not memory.logs:
+            memory.logs[None] = memory.first_log(self.builder, self.values, [])
+        return memory.logs[None]
+
+    def read(self, handle: Handle) -> Value:
+        memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
+        return self.values[handle] if memory is None else memory.read(self.log_of(memory), handle)
+
+    def read_whole(self, handle: Handle) -> Value:
+        """The root of a new tensor's memory."""
+        memory = self.memories.get(handle.storage)
+        return self.values[handle] if memory is None else self.log_of(memory).read(memory.root)
+
+    def write(self, handle: Handle, value: Value, tracked: bool) -> None:
+        memory = self.memories[handle.storage]
+        memory.write(self.log_of(memory), handle, value)
+
+    def write_whole(self, memory: Memory, value: Value) -> None:
+        """A write to the root that autograd does not see."""
+        self.log_of(memory).replace(value)
+
+    def without_gradient(self, value: Value) -> Value:
+        return value
+
+    def operand(self, call: Call, handle: Handle) -> Value:
+        return self.read(handle)
+
+    def copied(self, call: Call, target: Handle, value: Value) -> Value:
+        """The value that `copy_` leaves in its target."""
+        return value
+
+    def finished(self, call: Call, result: Any, handles: Any) -> Any:
+        """A call's result, on its way to these handles."""
+        return result
+
+    def define(self, handles: Any, result: Any) -> None:
+        if type(handles) is Handle:
+            new = {handles: result}
+        else:
+            new = {}
+            bind(handles, result, new)
+        self.values.update(new)
+        for handle in new:
+            if self.needs_memory(handle.storage):
+                self.add_memory([handle])
+
+    def lower_view(self, call: Call) -> None:
+        """Views of a memory are made when they are read, since a write may come between."""
+        parent = call.args[0]
+        if parent.storage in self.memories:
+            return
+        value = self.operand(call, parent)
+        if call.op in views.SPECIAL:
+            result = views.read_view(self.builder, call.op, value, call.args[1:], call.result.layout.shape)
+        else:
+            result = self.builder.repeat(call, (value, *call.args[1:]), call.kwargs, value.layout is parent.layout)
+        bind(call.result, result, self.values)
+
+    def lower_call(self, call: Call) -> None:
+        facts = facts_of(call.op) if isinstance(call.op, OpOverload) else None
+        draws = facts is not None and facts.seeded and call.effect and "dropout_p" not in facts.positions
+        if draws and not facts.composite and not all(operand.layout.contiguous for operand in call.operands):  # type: ignore[union-attr]
+            return writes.lower_on_copies(self, call)
+        sees_strides = draws or facts is None or not facts.builtin
+        same_layouts = True
+
+        def operand(handle: Handle) -> Value:
+            nonlocal same_layouts
+            value = self.operand(call, handle)
+            if value.layout is not handle.layout:
+                same_layouts = False
+                return self.builder.with_strides(value, handle.layout) if sees_strides else value
+            return value
+
+        args = map_variables(call.args, operand)
+        kwargs = map_variables(call.kwargs, operand) if call.kwargs else call.kwargs
+        result = self.builder.repeat(call, args, kwargs, same_layouts)
+        self.define(call.result, self.finished(call, result, call.result))
+
+    def has_own_history(self, handle: Handle) -> bool:
+        return False
+
+    def lower_rule(self, call: Call) -> None:
+        """Gradient rules change no value."""

@@ -1,0 +1,182 @@
+"""One block of memory, with the tensors that first held it, and the place of every handle on it."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import torch
+
+from torchpure._torch.symbols import Size, guarded
+from torchpure.ir.graph import Value
+from torchpure.layout.boxes import boxes_meet
+from torchpure.layout.layout import Layout
+from torchpure.layout.windows import Window, cut_from, may_overlap
+from torchpure.ops.builder import Builder
+from torchpure.purify.log import Log
+from torchpure.purify.places import Place, places_of
+from torchpure.tracing.trace import Handle
+
+aten = torch.ops.aten
+
+
+def holds(outer: Window, inner: Window) -> bool:
+    """Whether every element of `inner` can be reached through views of `outer`."""
+    if inner.layout.empty:
+        return True
+    if outer.layout.dtype == torch.bool and inner.layout.dtype != torch.bool:
+        return False  # A copy of a bool keeps only whether its byte is zero.
+    if outer.layout.dense:
+        return outer.spans(inner)
+    return cut_from(outer, Window(inner.layout.without_repeats, inner.start)) is not None
+
+
+class Memory:
+    """Its root is a member that holds all the rest, or else a flat tensor over all of them."""
+
+    def __init__(self, members: list[Handle], distinct: bool = False) -> None:
+        self.members = members
+        self.distinct = distinct
+        """Whether each handle needs a value of its own, as a hook on it does."""
+        noted = [member.storage.facts for member in members]
+        others = [handle.window for facts in noted for handle in facts.windows]
+        others += [handle.window for facts in noted for handle in facts.written if handle.tangled]
+        self.root_member = next(
+            (
+                member
+                for member in members
+                if not member.layout.overlaps_itself
+                and all(holds(member.window, other.window) for other in members if other is not member)
+                and all(holds(member.window, other) for other in others)
+            ),
+            None,
+        )
+        self.window = self.root_member.window if self.root_member else _flat(members, others)
+        self.root = Place(self.window.layout.shape, self.window.layout.dtype)
+        self.places: dict[Handle, Place] = {self.root_member: self.root} if self.root_member else {}
+        self.logs: dict[object, Log] = {}
+        """One, unless gradients need one for each of autograd's families."""
+
+    def first_log(self, builder: Builder, values: dict[Handle, Value], last: list[Handle]) -> Log:
+        """The contents before any write. The members in `last` are put in after the others."""
+        layout, root = self.window.layout, self.root_member
+        if root is None:
+            start = builder.call(aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device)
+            members = [member for member in self.members if member not in last] + last
+        else:
+            start, members = values[root], [] if root in last else last
+        log = Log(builder, self.root, start)
+        for member in members:
+            self.write(log, member, values[member])
+        return log
+
+    def read(self, log: Log, handle: Handle) -> Value:
+        layout = handle.layout
+        if layout.empty and handle is not self.root_member:
+            empty: Value = log.builder.call(
+                aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device
+            )
+            return empty
+        return log.read(self.place_of(handle))
+
+    def write(self, log: Log, handle: Handle, value: Value) -> None:
+        if handle.layout.empty and handle is not self.root_member:
+            return
+        place = self.place_of(handle)
+        if place.tangled:
+            place = self.locate(Window(handle.layout.without_repeats, handle.window.start))
+            value = log.builder.without_repeats(value, handle.layout)
+        log.write(place, value)
+
+    def overlap(self, first: Handle, second: Handle) -> bool:
+        if first.layout.empty or second.layout.empty:
+            return False
+        one, other = self.place_of(first), self.place_of(second)
+        if (
+            one.frame is other.frame
+            and not (one.tangled or other.tangled)
+            and one.frame.op is not aten.as_strided.default
+        ):
+            return boxes_meet(one.box, other.box)
+        return may_overlap(first.window, second.window)
+
+    def place_of(self, handle: Handle) -> Place:
+        places, missing, step = self.places, [], handle
+        while step not in places:
+            if step.view is None or step.view.op is aten.as_strided.default:
+                places[step] = self.locate(step.window)
+                break
+            missing.append(step)
+            step = step.parent  # type: ignore[assignment]
+        for step in reversed(missing):
+            assert step.view is not None and step.parent is not None
+            for sibling, place in zip(step.view.results, places_of(places[step.parent], step.view)):
+                places[sibling] = (
+                    place.child(aten.alias.default, (id(sibling),), place.shape) if self.distinct else place
+                )
+        return places[handle]
+
+    def locate(self, window: Window) -> Place:
+        """Finds steps from the root to a window that is known only by its strides and start."""
+        layout = window.layout
+        if layout.repeated_dims:
+            once = self.locate(Window(layout.without_repeats, window.start))
+            return once.child(aten.expand.default, (layout.shape,), layout.shape)
+        if (cut := cut_from(self.window, window)) is not None:
+            return self.root.cut(cut, layout.shape)
+        flat, start = self._flat_as(window)
+        first = (window.start - start) // layout.dtype.itemsize
+        if layout.dense:
+            return flat.slice(0, first, first + layout.count, 1, layout.count).unflatten(layout.shape, layout.order)
+        if (cut := cut_from(Window(layout.reshaped(flat.shape), start), window)) is not None:
+            return flat.cut(cut, layout.shape)
+        return flat.child(aten.as_strided.default, (layout, first), layout.shape)
+
+    def _flat_as(self, window: Window) -> tuple[Place, Size]:
+        """The root in memory order, with the window's dtype and signs, and the address where that starts."""
+        own, wanted, start = self.window.layout, window.layout, self.window.start
+        flat = self.root.permute(own.order).reshape([own.count])
+        if (own.dtype, own.conjugate, own.negative) == (wanted.dtype, wanted.conjugate, wanted.negative):
+            return flat, start
+        flat = _flip_signs(flat, own)
+        if own.dtype.is_complex and own.dtype.to_real() == wanted.dtype:
+            flat = flat.child(aten.view_as_real.default, (), [own.count, 2], wanted.dtype).reshape([own.count * 2])
+        elif own.dtype != wanted.dtype:
+            pairs = wanted.dtype.is_complex and wanted.dtype.to_real() == own.dtype
+            if not pairs and own.dtype != torch.uint8:
+                flat = flat.child(aten.view.dtype, (torch.uint8,), [own.count * own.dtype.itemsize], torch.uint8)
+            first, count = (
+                (address) // flat.dtype.itemsize for address in (window.start - start, window.stop - window.start)
+            )
+            flat, start = flat.slice(0, first, first + count, 1, count), window.start
+            if pairs:
+                flat = flat.reshape([wanted.span, 2]).child(
+                    aten.view_as_complex.default, (), [wanted.span], wanted.dtype
+                )
+            elif wanted.dtype != torch.uint8:
+                flat = flat.child(aten.view.dtype, (wanted.dtype,), [wanted.span], wanted.dtype)
+        return _flip_signs(flat, wanted), start
+
+
+def _flip_signs(place: Place, layout: Layout) -> Place:
+    place = place.child(aten._conj.default, (), place.shape) if layout.conjugate else place
+    return place.child(aten._neg_view.default, (), place.shape) if layout.negative else place
+
+
+def _flat(members: list[Handle], others: list[Window]) -> Window:
+    """A new tensor's flat root starts where its storage does."""
+    windows = [member.window for member in members] + [window for window in others if not window.layout.empty]
+    start = reduce(lambda a, b: a if guarded(a <= b) else b, (window.start for window in windows))
+    stop = reduce(lambda a, b: b if guarded(a <= b, unknown=True) else a, (window.stop for window in windows))
+    dtypes = {window.layout.dtype for window in windows}
+    if len(dtypes) > 1:
+        # Gradients survive only in a floating root.
+        floating = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+        dtypes = floating if len(floating) == 1 else {torch.uint8}
+    dtype = dtypes.pop()
+    if any(
+        guarded((address - start) % dtype.itemsize != 0)
+        for window in windows
+        for address in (window.start, window.stop)
+    ):
+        dtype = torch.uint8
+    return Window(Layout.make(dtype, windows[0].layout.device, [(stop - start) // dtype.itemsize]), start)

@@ -1,0 +1,130 @@
+"""Which inputs share memory in a way that changes the result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torchpure._torch.symbols import Size
+from torchpure.errors import CaptureError
+from torchpure.ir.origin import located
+from torchpure.layout.windows import Window, may_overlap
+from torchpure.purify.memory import holds
+from torchpure.tracing.trace import Handle, Storage, Trace
+
+MOST_WINDOWS = 8
+"""An input with more written windows counts as written all over."""
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    """When and where a trace touches one input."""
+
+    handle: Handle
+    last_read: int = -1
+    outside: set[Handle] = field(default_factory=set)
+    """Windows that leave the input's own elements."""
+    around: Handle | None = None
+    """The memory that those cover, as one more input."""
+    group: int = -1
+    """The position of the first input that this one was merged with, or its own."""
+
+    @property
+    def first_write(self) -> int:
+        return self.handle.storage.facts.first_write
+
+    def matters_to(self, other: Access) -> bool:
+        """Whether the result would change if this input's writes reached the other."""
+        return self.first_write >= 0 and (other.first_write >= 0 or other.last_read >= self.first_write)
+
+    def written_windows(self) -> list[Window]:
+        windows = {
+            (handle.layout, id(handle.storage), str(handle.offset)): handle.window
+            for handle in self.handle.storage.facts.written
+        }
+        exact = len(windows) <= MOST_WINDOWS and all(window.static for window in windows.values())
+        return list(windows.values()) if exact else [self.extent]
+
+    @property
+    def extent(self) -> Window:
+        return (self.around or self.handle).window
+
+
+def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
+    accesses = {handle.storage: Access(handle, group=index) for index, handle in enumerate(trace.inputs)}
+    for access in accesses.values():
+        if access.handle.storage.facts.windows:
+            _find_surroundings(access)
+    if any(access.first_write >= 0 for access in accesses.values()):
+        _find_reads(trace, accesses, read_at_end)
+        _merge(trace, list(accesses.values()))
+    return list(accesses.values())
+
+
+def _find_surroundings(access: Access) -> None:
+    own, storage = access.handle, access.handle.storage
+    access.outside = {handle for handle in storage.facts.windows if not holds(own.window, handle.window)}
+    if not access.outside:
+        return
+    windows = [window for handle in (own, *access.outside) if not (window := handle.window).layout.empty]
+    size, grown_from = own.layout.dtype.itemsize, storage.facts.grown_from
+    first: Size = (min(window.start for window in windows) - storage.address) // size
+    stop: Size = -((storage.address - max(window.stop for window in windows)) // size)
+    stop = stop if grown_from is None else min(stop, grown_from // size)
+    layout = own.layout.reshaped([max(stop - first, 0)])
+    access.around = Handle.new(layout, first, Storage(storage.space, storage.address))
+
+
+def _find_reads(trace: Trace, accesses: dict[Storage, Access], read_at_end: Sequence[Handle]) -> None:
+    for position, call in enumerate(trace.nodes):
+        results = call.results
+        if not (results and results[0].view is call):
+            for operand in call.operands:
+                if isinstance(operand, Handle) and (access := accesses.get(operand.storage)) is not None:
+                    access.last_read = position
+    for handle in read_at_end:
+        if handle.storage in accesses:
+            accesses[handle.storage].last_read = len(trace.nodes)
+
+
+def neighbours(extents: Sequence[tuple[Hashable, int, int]]) -> Iterator[tuple[int, int]]:
+    """The pairs among (space, start, stop) whose ranges meet."""
+    reaching: dict[Hashable, list[int]] = {}
+    for index in sorted(range(len(extents)), key=lambda index: extents[index][1]):
+        space, start, stop = extents[index]
+        earlier = reaching[space] = [other for other in reaching.get(space, ()) if extents[other][2] > start]
+        if start < stop:
+            yield from ((other, index) for other in earlier)
+            earlier.append(index)
+
+
+def _merge(trace: Trace, accesses: list[Access]) -> None:
+    windows = [(access.handle.storage.facts.batched or access.extent).in_example() for access in accesses]
+    extents = [(a.handle.storage.space, int(w.start), int(w.stop)) for a, w in zip(accesses, windows)]
+
+    def leader(index: int) -> int:
+        while accesses[index].group != index:
+            index = accesses[index].group
+        return index
+
+    for first, second in neighbours(extents):
+        one, other = accesses[first], accesses[second]
+        if (one.matters_to(other) or other.matters_to(one)) and may_overlap(windows[first], windows[second]):
+            _check_batches(trace, one, other)
+            low, high = sorted((leader(first), leader(second)))
+            accesses[high].group = low
+    for index, access in enumerate(accesses):
+        access.group = leader(index)
+
+
+def _check_batches(trace: Trace, one: Access, other: Access) -> None:
+    """Under `vmap` each sample's windows tell the truth only if the batches advance together."""
+    strides = [
+        batch and set(batch.layout.strides) - set(access.handle.layout.strides)
+        for access in (one, other)
+        for batch in [access.handle.storage.facts.batched]
+    ]
+    if strides[0] != strides[1]:
+        origin = trace.nodes[max(one.first_write, other.first_write)].origin
+        cause = "Under vmap, a written input shares memory with an input that is batched differently."
+        raise CaptureError(f"{located(cause, origin)}\nClone one of the two.")

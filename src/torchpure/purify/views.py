@@ -1,0 +1,118 @@
+"""Views in a pure graph, where no value may depend on a stride: how each is read, and how it is undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure._torch.symbols import Size, surely_equal
+from torchpure.ir.graph import Value
+from torchpure.layout.layout import Layout, inverse_permutation
+from torchpure.ops.builder import Builder
+
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.reshape.default)
+IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
+_SIGN_FLIPS = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
+_REINTERPRETATIONS = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+SPECIAL = frozenset({*RESHAPES, *IDENTITIES, *_SIGN_FLIPS, *_REINTERPRETATIONS, aten.as_strided.default})
+
+
+def read_view(builder: Builder, op: OpOverload, parent: Value, args: Sequence[Any], shape: Sequence[Size]) -> Any:
+    """`as_strided` takes a flat parent, and the window's layout and first index."""
+    if op in RESHAPES:
+        return builder.reshape(parent, shape, args[0] if args else None)
+    if op in IDENTITIES:
+        return parent
+    if op in _SIGN_FLIPS:
+        return builder.call(_SIGN_FLIPS[op], parent)
+    if op is aten.as_strided.default:
+        return _read_window(builder, parent, *args)
+    if op in _REINTERPRETATIONS:
+        return _reinterpret(builder, op, parent, args)
+    return builder.call(op, parent, *args)
+
+
+def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[Any]) -> Value:
+    layout = value.layout
+    if args and args[0] == layout.dtype:
+        return value
+    regroups = op is aten.view_as_complex.default or (bool(args) and args[0].itemsize != layout.dtype.itemsize)
+    # Regrouping bytes needs adjacent, aligned elements. Even a value that is no view can have an offset.
+    if layout.conjugate or layout.negative or regroups:
+        value = builder.packed(value)
+    result: Value = builder.call(op, value, *args)
+    return result
+
+
+def _read_window(builder: Builder, flat: Value, layout: Layout, first: Size) -> Value:
+    """Each `unfold` splits off one dimension, and leaves beside each index the span that the others need."""
+    dims = [dim for dim in layout.order if dim in layout.long_dims]
+    span = layout.span
+    value = builder.slice(flat, 0, first, first + span)
+    for position, dim in enumerate(dims):
+        span = span - (layout.shape[dim] - 1) * layout.strides[dim]
+        if position == len(dims) - 1:
+            value = builder.slice(value, position, 0, value.layout.shape[-1], layout.strides[dim])
+        else:
+            value = builder.call(aten.unfold.default, value, position, span, layout.strides[dim])
+    return builder.reshape(builder.permute(value, inverse_permutation(dims)), layout.shape)
+
+
+def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, first: Size) -> Value:
+    def numbered(count: Size) -> Value:
+        numbers: Value = builder.call(aten.arange.default, count, dtype=torch.int64, device=layout.device)
+        return numbers
+
+    count = old.layout.shape[0]
+    indices = builder.reshape(_read_window(builder, numbered(count), layout, first), [layout.count])
+    values = builder.reshape(new, [layout.count])
+    if not (layout.overlaps_itself and new.differentiable):
+        result: Value = builder.call(aten.index_put.default, old, [indices], values)
+        return result
+    # Several elements land on one place, and only one of them may get its gradient.
+    nobody = builder.call(aten.full.default, [count], -1, dtype=torch.int64, device=layout.device)
+    owners = builder.call(aten.index_put.default, nobody, [indices], numbered(layout.count))
+    chosen = builder.call(aten.index.Tensor, values, [owners])
+    result = builder.call(aten.where.self, builder.call(aten.ge.Scalar, owners, 0), chosen, old)
+    return result
+
+
+def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any, stop: Any, step: Size) -> Value:
+    arguments = (dim, start, stop) if surely_equal(step, 1) else (dim, start, stop, step)
+    result: Value = builder.call(aten.slice_scatter.default, old, new, *arguments)
+    return result
+
+
+SCATTERS: dict[OpOverload, Callable[..., Value]] = {
+    aten.select.int: lambda builder, *args: builder.call(aten.select_scatter.default, *args),
+    aten.diagonal.default: lambda builder, *args: builder.call(aten.diagonal_scatter.default, *args),
+    aten.slice.Tensor: _write_slice,
+    aten.as_strided.default: _write_window,
+}
+"""Views of a part. Each takes the parent's old value, the view's new value and the view's arguments."""
+
+
+def undo_view(
+    builder: Builder, op: OpOverload, new: Value, args: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype
+) -> Value:
+    """For a view of a whole parent of this shape and dtype: the parent's new value."""
+    if op is aten.permute.default:
+        return builder.permute(new, inverse_permutation(args[0]))
+    if op is aten.view.dtype:
+        return _reinterpret(builder, op, new, (dtype,))
+    result: Value = read_view(builder, _INVERSES[op], new, (), shape)
+    return result
+
+
+_INVERSES = {
+    aten.reshape.default: aten.reshape.default,
+    aten.alias.default: aten.alias.default,
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+    **{op: op for op in _SIGN_FLIPS},
+}
+INVERTIBLE = frozenset({*SCATTERS, *_INVERSES, aten.permute.default, aten.view.dtype})

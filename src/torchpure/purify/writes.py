@@ -1,0 +1,177 @@
+"""Turns one call that writes into a pure call, and hands the new values to their memories."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from torchpure._torch.dispatch import undisturbed
+from torchpure._torch.symbols import SYMBOLIC, Size
+from torchpure.errors import CaptureError
+from torchpure.ir.graph import Value, items_in, map_variables, variables_in
+from torchpure.ir.origin import located
+from torchpure.layout.layout import Layout
+from torchpure.ops import exceptions, on_copies
+from torchpure.ops.facts import Facts, facts_of
+from torchpure.ops.inference import Result
+from torchpure.ops.twins import out_arguments, pure_twin, twin_arguments, without_outs
+from torchpure.purify import custom_operators
+from torchpure.tracing.trace import Call, Handle
+
+if TYPE_CHECKING:
+    from torchpure.purify.lowering import Lowering
+
+aten = torch.ops.aten
+REHEARSAL_LIMIT = 1 << 24
+"""Up to so many bytes, a doubtful call is tried on zeros so that eager's error comes at capture, not at the call."""
+
+
+def lower_write(lowering: Lowering, call: Call) -> None:
+    facts = facts_of(call.op)
+    if not facts.builtin:
+        overlapped = [other for _, other in _neighbours(lowering, call)]
+        exact = custom_operators.can_lower(lowering, call, overlapped)
+        return custom_operators.lower(lowering, call) if exact else lower_on_copies(lowering, call)
+    if _depends_on_memory(lowering, call, facts):
+        return lower_on_copies(lowering, call)
+    if call.op is aten.copy_.default:
+        return _lower_copy(lowering, call)
+    twin = without_outs(call.op) if facts.outs else pure_twin(call.op)
+    if twin is None:
+        return lower_on_copies(lowering, call)
+    twin_facts, builder = facts_of(twin), lowering.builder
+    if lowering.gradients and call.effect and twin_facts.name in exceptions.WRONG_DERIVATIVE:
+        return lower_on_copies(lowering, call)
+    if facts.outs:
+        args, kwargs = out_arguments(facts, call.args, call.kwargs)
+        results = items_in([builder.shapes.infer(twin_facts, args, kwargs).result], Result)
+        if not facts.pointwise and any(r.layout.dtype != h.layout.dtype for r, h in zip(results, call.written)):
+            return lower_on_copies(lowering, call)  # Such an operator may compute in its out's dtype, or refuse it.
+    else:
+        args, kwargs = twin_facts.call_form(twin_arguments(facts, twin, call.args, call.kwargs))
+
+    def operand(handle: Handle) -> Value:
+        value = lowering.operand(call, handle)
+        if handle in call.written and twin_facts.name in exceptions.NO_GRADIENT_TO_SELF:
+            value = lowering.without_gradient(value)
+        return builder.with_strides(value, handle.layout) if facts.seeded else value
+
+    result = builder.call(twin, *map_variables(args, operand), **map_variables(kwargs, operand))
+    values = variables_in([result])
+    if twin_facts.name in exceptions.NO_GRADIENT_TO_SELF and not facts.outs:
+        values = [lowering.copied(call, call.written[0], values[0])]
+    _hand_over(lowering, call, values)
+
+
+def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:
+    """`values` has the call's new tensors, then each written one."""
+    facts, fresh = facts_of(call.op), call.results
+    values = lowering.finished(call, values, [*fresh, *call.written])
+    lowering.define(fresh, values[: len(fresh)])
+    hidden = facts.name in exceptions.UNVERSIONED_WRITERS
+    for handle, value in zip(call.written, values[len(fresh) :]):
+        tracked = call.tracked and facts.builtin and (not hidden or handle is call.args[0])
+        lowering.write(handle, lowering.builder.convert(value, handle.layout), tracked)
+
+
+def _lower_copy(lowering: Lowering, call: Call) -> None:
+    builder, target, source = lowering.builder, call.args[0], call.args[1]
+    layout = target.layout
+    if not isinstance(source, Handle):
+        value = builder.call(aten.full.default, [], source, dtype=layout.dtype, device=layout.device)
+    elif source.storage is target.storage and source.family is target.family and _same_tensor(source, target):
+        return  # As at the end of `y[t] += 1`.
+    else:
+        value = builder.convert(lowering.operand(call, source), layout)
+    lowering.write(target, lowering.copied(call, target, builder.expand(value, layout.shape)), call.tracked)
+
+
+def _same_tensor(first: Handle, second: Handle) -> bool:
+    signs = [(handle.layout.conjugate, handle.layout.negative) for handle in (first, second)]
+    return first is second or (signs[0] == signs[1] and first.window.same_elements(second.window))
+
+
+def _neighbours(lowering: Lowering, call: Call) -> list[tuple[Handle, Handle]]:
+    """Each written tensor, with each other argument that it overlaps."""
+    operands: dict[int, list[Handle]] = {}
+    for handle in call.operands:
+        if (memory := lowering.memories.get(handle.storage)) is not None:
+            operands.setdefault(id(memory), []).append(handle)
+    pairs = []
+    for target in call.written:
+        memory = lowering.memories[target.storage]
+        others = list(operands[id(memory)])
+        others.remove(target)
+        pairs += [(target, other) for other in others if memory.overlap(target, other)]
+    return pairs
+
+
+def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
+    """Whether the order in which a kernel visits memory could show in the result."""
+    if facts.seeded and call.effect and not all(operand.layout.contiguous for operand in call.operands):
+        return True
+    if any(target.layout.overlaps_itself for target in call.written):
+        # Of these, eager lets only the first two fill a dimension that `expand` repeats.
+        allowed = facts.name in ("fill_", "zero_") or not call.written[0].layout.repeated_dims
+        scalars = all(operand in call.written or not operand.layout.long_dims for operand in call.operands)
+        if not (facts.name in exceptions.IDEMPOTENT and scalars and allowed):
+            return True
+    pairs = _neighbours(lowering, call)
+    elementwise = facts.pointwise or (facts.name.startswith("_foreach_") and len(call.written) == 1)
+    return bool(pairs) and not (
+        elementwise and len(call.written) == 1 and all(_same_tensor(target, other) for target, other in pairs)
+    )
+
+
+def lower_on_copies(lowering: Lowering, call: Call) -> None:
+    facts, builder = facts_of(call.op), lowering.builder
+    if items_in([call.args, list(call.kwargs.values())], (torch.SymFloat, torch.SymBool, torch.ScriptObject)):
+        cause = f"{call.op} depends on memory layout here, and takes an argument that cannot be saved with it."
+        raise CaptureError(f"{located(cause, call.origin)}\nCall it on contiguous tensors that share no memory.")
+    places = _scratch_places(lowering, list(dict.fromkeys(call.operands)))
+    names = facts.written_in(call.args, call.kwargs)
+    recipe, numbers = on_copies.describe_call(call.op, facts.named(call.args, call.kwargs), names, places)
+    if facts.builtin and not call.effect:
+        _rehearse(recipe, places, numbers)
+    like = [*call.results, *(Layout.make(h.layout.dtype, h.layout.device, h.layout.shape) for h in call.written)]
+    operands = [lowering.operand(call, handle) for handle in places]
+    values = builder.append(lowering.on_copies, (recipe, operands, numbers), {}, like, effect=call.effect)
+    _hand_over(lowering, call, values)
+
+
+def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Value, tuple[int, Size]]:
+    """Numbers the memories, and moves each one's windows to near its start, keeping their alignment."""
+    groups: dict[object, list[Handle]] = {}
+    for handle in operands:
+        groups.setdefault(lowering.memories.get(handle.storage, handle), []).append(handle)
+    places: dict[Value, tuple[int, Size]] = {}
+    for index, handles in enumerate(groups.values()):
+        starts = [handle.window.start for handle in handles]
+        if len(handles) == 1:
+            first = starts[0]
+        else:
+            first = min(starts) if all(isinstance(start, int) for start in starts) else handles[0].storage.address
+            first -= first % torch.complex128.itemsize
+        places.update((handle, (index, start - first)) for handle, start in zip(handles, starts))
+    return {handle: places[handle] for handle in operands}
+
+
+def _rehearse(recipe: str, places: dict[Value, tuple[int, Size]], numbers: list[Size]) -> None:
+    layouts = [value.layout for value in places]
+    if any(layout.symbolic or layout.device.type == "meta" for layout in layouts) or items_in(numbers, SYMBOLIC):
+        return
+    if (
+        sum(start + value.layout.span * value.layout.dtype.itemsize for value, (_, start) in places.items())
+        > REHEARSAL_LIMIT
+    ):
+        return
+    with undisturbed(), torch.no_grad():
+        zeros = [torch.zeros(layout.shape, dtype=layout.dtype) for layout in layouts]
+        try:
+            on_copies.run_on_copies(recipe, zeros, numbers)
+        except (RuntimeError, IndexError) as error:
+            if any(
+                words in str(error) for words in ("memory location", "dtype", "type")
+            ):  # Else the zeros are at fault.
+                raise

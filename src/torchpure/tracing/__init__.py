@@ -1,0 +1,1 @@
+"""Runs user code once on tensors without data, and records a trace that still has its writes."""

@@ -1,0 +1,189 @@
+"""Records views, and operators that change which window a tensor shows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchpure._torch.symbols import Size, simplified, surely
+from torchpure._torch.tensors import storage_identity
+from torchpure.ir.graph import map_nest
+from torchpure.layout.layout import Layout
+from torchpure.ops.facts import Facts, facts_of
+from torchpure.ops.inference import Result
+from torchpure.ops.twins import with_same_arguments
+from torchpure.tracing.trace import Call, Family, Handle
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+aten = torch.ops.aten
+_TANGLING = (aten.expand.default, aten.unfold.default)
+_DETACHING = (aten.detach.default, aten.view.dtype)
+
+
+def record_view(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+    handles = view_handles(recorder, facts, args, kwargs)
+    # A view is an inference tensor exactly if its base is one, whatever the mode.
+    if torch.is_inference_mode_enabled() != tensor.is_inference():
+        with torch.inference_mode(tensor.is_inference()):
+            return map_nest(handles, Handle, recorder.standin_for)
+    return map_nest(handles, Handle, recorder.standin_for)
+
+
+def view_handles(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    parent: Handle = args[0]
+    if facts.op is aten.as_strided.default:
+        shape, strides, offset = (facts.argument(name, args, kwargs) for name in ("size", "stride", "storage_offset"))
+        return _strided(recorder, parent, shape, strides, offset)
+    inference = recorder.trace.shapes.infer(facts, args, kwargs)
+    call = recorder.add(facts.op, args, kwargs)
+    call.result = map_nest(inference.result, Result, lambda result: _child(call, parent, result))
+    if not isinstance(call.result, Handle) or not torch.is_grad_enabled():
+        parent.storage.noting().restricted = True
+    return call.result
+
+
+def _child(call: Call, parent: Handle, result: Result) -> Handle:
+    offset, sizes = parent.offset, (parent.layout.dtype.itemsize, result.layout.dtype.itemsize)
+    if sizes[0] != sizes[1]:
+        if offset * sizes[0] % sizes[1] != 0:
+            raise RuntimeError(
+                f"The storage offset must be divisible by {sizes[1] // sizes[0]} to view "
+                f"{parent.layout.dtype} as {result.layout.dtype}, but it is {offset}"
+            )
+        offset = offset * sizes[0] // sizes[1]
+    moved = result.offset
+    return _derived(call, parent, result.layout, offset if type(moved) is int and not moved else offset + moved)
+
+
+def _derived(call: Call, parent: Handle, layout: Layout, offset: Size) -> Handle:
+    family = parent.family
+    if call.op in _DETACHING:
+        family = Family(False, True, family.versioned)
+    elif not call.tracked:
+        family = Family(family.requires_grad, family.detached, family.versioned)
+    handle = Handle(layout, offset, parent.storage, family)
+    handle.parent, handle.view = parent, call
+    handle.tangled = parent.tangled or call.op in _TANGLING
+    return handle
+
+
+def detached(recorder: Recorder, parent: Handle) -> Handle:
+    handle: Handle = view_handles(recorder, facts_of(aten.detach.default), (parent,), {})
+    return handle
+
+
+def _strided(recorder: Recorder, parent: Handle, shape: Any, strides: Any, offset: Size | None) -> Handle:
+    if len(shape) != len(strides):
+        raise RuntimeError("mismatch in length of strides and shape")
+    if any(surely(number < 0) for number in (*shape, *strides, offset or 0)):
+        raise RuntimeError(f"as_strided: negative sizes, strides and offsets are invalid: {shape}, {strides}, {offset}")
+    if offset is not None:
+        parent.storage.noting().offset_matters = True
+    handle = window(
+        recorder, parent, parent.layout.reshaped(shape, strides), parent.offset if offset is None else offset
+    )
+    needed = (handle.offset + handle.layout.span) * handle.layout.dtype.itemsize
+    if not handle.layout.empty and surely(needed > capacity_of(parent)):
+        raise RuntimeError(
+            f"setStorage: sizes {list(shape)}, strides {list(strides)} and storage offset {handle.offset}, requiring "
+            f"a storage size of {needed}, are out of bounds for storage of size {capacity_of(parent)}"
+        )
+    return handle
+
+
+def window(recorder: Recorder, parent: Handle, layout: Layout, offset: Size) -> Handle:
+    """Any window on the parent's storage, within the parent's elements or not."""
+    recorder.trace.stride_readers.add(parent)
+    call = recorder.add(aten.as_strided.default, (parent, layout.shape, layout.strides, offset), {})
+    handle = call.result = _derived(call, parent, layout, simplified(offset))
+    handle.tangled = layout.overlaps_itself
+    parent.storage.noting().windows.append(handle)
+    return handle
+
+
+def capacity_of(handle: Handle) -> Size:
+    storage = handle.storage
+    if storage.capacity is not None:
+        return storage.capacity
+    return storage.origin.layout.span * storage.origin.layout.dtype.itemsize
+
+
+def resized(recorder: Recorder, handle: Handle, layout: Layout, offset: Size | None = None) -> Handle:
+    """As `resize_`: the storage grows if it must, and keeps its bytes."""
+    offset = handle.offset if offset is None else offset
+    needed, capacity = (offset + layout.span) * layout.dtype.itemsize, capacity_of(handle)
+    if not layout.empty and not surely(needed <= capacity):
+        handle.storage.capacity = needed if surely(capacity == 0) else torch.sym_max(needed, capacity)
+        noted = handle.storage.noting()
+        noted.grown_from = capacity if noted.grown_from is None else noted.grown_from
+    return window(recorder, handle, layout, offset)
+
+
+def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+    handle: Handle = args[0]
+    if handle.family.requires_grad and torch.is_grad_enabled():
+        recorder.need_autograd()
+    if facts.name in ("resize_", "resize_as_", "_resize_output_"):
+        shape = args[1].layout.shape if isinstance(args[1], Handle) else args[1]
+        new = _resize(recorder, handle, shape, kwargs.get("memory_format"))
+    elif facts.name == "set_":
+        new = _set(recorder, facts, args, kwargs)
+    elif (view := with_same_arguments(facts.op, facts.name.removesuffix("_"))) is not None:
+        new = view_handles(recorder, facts_of(view), args, kwargs)
+        if view is not aten.detach.default:
+            new.family = handle.family  # Even under `no_grad` the tensor keeps its history.
+    else:
+        raise recorder.refusal(f"{facts.op} changes a tensor's metadata in an unknown way.", "Use a view instead.")
+    recorder.rebind(tensor, new)
+    return tensor
+
+
+def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch.memory_format | None) -> Handle:
+    layout = handle.layout.reshaped(shape)
+    if memory_format is not None:
+        options = {"dtype": layout.dtype, "device": layout.device, "memory_format": memory_format}
+        layout = recorder.trace.shapes.infer(facts_of(aten.empty.memory_format), (shape,), options).result.layout
+    elif layout.has_shape_of(handle.layout):
+        return handle
+    return resized(recorder, handle, layout)
+
+
+def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Handle:
+    target: Handle = args[0]
+    if len(args) == 1:
+        options = {"dtype": target.layout.dtype, "device": target.layout.device}
+        return recorder.handle_of(recorder.record(facts_of(aten.empty.memory_format), ([0],), options))
+    source = args[1]
+    if not isinstance(source, Handle):
+        if storage_identity(source) not in recorder.storages:
+            raise recorder.refusal("`set_` is given a storage from outside the program.", "Give it a tensor instead.")
+        source = recorder.storages[storage_identity(source)][1]
+    elif source.layout.dtype != target.layout.dtype:
+        raise RuntimeError(
+            f"Could not set tensor of type {source.layout.dtype} to a tensor of type {target.layout.dtype}"
+        )
+    if facts.op is aten.set_.source_Tensor:
+        return source if source.family.requires_grad and target.family.requires_grad else detached(recorder, source)
+    source.storage.noting().offset_matters = True
+    source = detached(recorder, source)
+    if facts.op is aten.set_.source_Storage:
+        return window(
+            recorder, source, target.layout.reshaped([capacity_of(source) // target.layout.dtype.itemsize]), 0
+        )
+    offset, shape, strides = (facts.argument(name, args, kwargs) for name in ("storage_offset", "size", "stride"))
+    return resized(recorder, source, target.layout.reshaped(shape, strides or None), offset)
+
+
+def storage_for(recorder: Recorder, tensor: torch.Tensor) -> torch.UntypedStorage:
+    """A storage without data that stands for the tensor's, so that `set_` and comparisons work."""
+    handle = recorder.handle_of(tensor)
+    for storage, owner in recorder.storages.values():
+        if owner.storage is handle.storage:
+            return storage
+    with recorder.unobserved():
+        storage = torch.empty(capacity_of(handle), dtype=torch.uint8, device="meta").untyped_storage()
+    recorder.storages[storage_identity(storage)] = storage, handle
+    return storage

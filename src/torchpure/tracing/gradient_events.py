@@ -1,0 +1,98 @@
+"""Records what changes gradients and no value: hooks, new leaves, `detach_` and `.data =`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchpure.ops import gradient_rules
+from torchpure.ops.gradient_rules import Callback
+from torchpure.tracing import aliases
+from torchpure.tracing.snapshot import Snapshot
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.structure import Flattener
+from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.trace import Handle
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+
+def parts_of(tensor: torch.Tensor) -> list[StandIn]:
+    flatten = Flattener()
+    take_apart(tensor, "", flatten)
+    return [leaf for leaf in flatten.leaves if isinstance(leaf, StandIn)]
+
+
+def regrade(recorder: Recorder, rule: Callable[..., Any], targets: list[Handle], *operands: Any) -> None:
+    """Gives the targets the history that `rule(targets, *operands)` returns. Their values stay."""
+    call = recorder.add(rule, (targets, *operands), {})
+    call.written, call.tracked = targets, True
+    for handle in targets:
+        handle.storage.noting().regraded = True
+
+
+def enclosed(recorder: Recorder, *objects: Any) -> list[StandIn]:
+    """The stand-ins that Python code which runs during backward can reach."""
+    slots = Snapshot((str(index), item) for index, item in enumerate(objects)).slots
+    found = (slot[0].get() for slot in slots.values())
+    return [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
+
+
+def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, removable: Any) -> None:
+    """Without a hook, records `retain_grad`."""
+    recorder.hooks.append(hook)
+    if not isinstance(tensor, StandIn):
+        return
+    closure = enclosed(recorder, hook)
+    rule = gradient_rules.Hook(hook and Callback(hook, closure), removable)
+    call = recorder.add(rule, (recorder.handle_of(tensor), [recorder.handle_of(part) for part in closure]), {})
+    call.tracked = recorder.trace.has_hooks = True
+    recorder.handle_of(tensor).storage.noting().regraded = True
+
+
+def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) -> None:
+    simulated = isinstance(tensor, StandIn) and recorder.handle_of(tensor).family.requires_grad
+    if wanted or (simulated and not recorder.autograd):
+        recorder.need_autograd()
+    before = tensor.requires_grad
+    if recorder.live and wanted != before and id(tensor) in recorder.twins.originals:
+        recorder.without_trace(torch.Tensor.requires_grad_, (tensor, wanted), {}, "", "")
+        tensor.requires_grad = wanted
+        return
+    tensor.requires_grad = wanted
+    if not isinstance(tensor, StandIn) or (wanted and before):
+        return
+    handle = recorder.handle_of(tensor)
+    if not wanted:
+        tensor.handle = aliases.detached(recorder, handle)
+        tensor.handle.family.frozen = handle if before else None
+    elif handle.family.frozen is not None:
+        tensor.handle = handle.family.frozen
+    else:
+        is_input = handle is handle.storage.origin and handle.storage.space is not None
+        leaf = tensor.handle = handle if is_input else aliases.detached(recorder, handle)
+        leaf.family.leaf = leaf.family.requires_grad = recorder.trace.makes_leaves = True
+        regrade(recorder, gradient_rules.require_gradients if is_input else gradient_rules.as_leaves, [leaf])
+
+
+def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
+    recorder.need_autograd()
+    before = [recorder.handle_of(part) for part in parts_of(tensor)]
+    tensor.detach_()
+    for part, handle in zip(parts_of(tensor), before):
+        part.handle = aliases.detached(recorder, handle)
+
+
+def set_data(recorder: Recorder, tensor: StandIn, data: StandIn) -> None:
+    """The tensor takes other memory and keeps its own history."""
+    old = recorder.handle_of(tensor)
+    new = aliases.detached(recorder, recorder.handle_of(data))
+    new.family.requires_grad, new.family.leaf = old.family.requires_grad, old.family.leaf
+    recorder.rebind(tensor, new)
+    if new.layout.has_shape_of(old.layout) and new.layout.dtype == old.layout.dtype:
+        regrade(recorder, gradient_rules.with_gradients_of, [new], [old])
+    elif old.family.requires_grad:
+        recorder.trace.lost_gradient = "`.data =` changes the shape or dtype of a tensor that requires a gradient"

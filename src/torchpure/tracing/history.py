@@ -1,0 +1,79 @@
+"""The autograd graph that a run on stand-ins leaves behind, kept so that its backward pass can be recorded later."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.symbols import SYMBOLIC, key_of
+from torchpure.ir.graph import items_in
+from torchpure.layout.layout import Layout
+from torchpure.tracing.gradient_events import parts_of
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.recording import Run
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.trace import Handle, Trace
+
+
+class History:
+    def __init__(self, recorder: Recorder, results: list[torch.Tensor]) -> None:
+        """Empties `results`, since whatever is alive afterwards counts as saved for backward."""
+        lifted = recorder.twins.lifted
+        with no_function_modes():
+            self.rewritten = [
+                position
+                for position, given in enumerate(lifted)
+                if given.twin.grad_fn is not (given.edge and given.edge.node)
+            ]
+            """The inputs whose history a write has changed. They follow the results among the roots."""
+            roots = results + [lifted[position].twin for position in self.rewritten]
+            self.roots = [get_gradient_edge(root) for root in roots]
+            self.root_layouts = [[recorder.handle_of(part).layout for part in parts_of(root)] for root in roots]
+            self.targets: dict[int, GradientEdge] = {
+                position: given.edge or get_gradient_edge(given.twin)
+                for position, given in enumerate(lifted)
+                if given.tensor.requires_grad
+            }
+        del roots[:], results[:]
+        self.inputs = [part for given in lifted for part in given.parts]
+        self.saved = recorder.standins_in_use()
+        self.saved_handles = [recorder.handle_of(standin) for standin in self.saved]
+        self.input_handles = [recorder.handle_of(standin) for standin in self.inputs]
+        self.hooks = recorder.hooks
+        self.symbols = _symbols_of(recorder.trace) if recorder.trace.shapes.has_symbols else []
+        """A backward graph may need one that none of its tensors shows."""
+        self.shapes = recorder.trace.shapes
+
+    def standins(self) -> list[tuple[StandIn, Handle]]:
+        return list(zip(self.inputs + self.saved, self.input_handles + self.saved_handles))
+
+    def tangent_layouts(self, index: int, parts: Sequence[torch.Tensor]) -> list[Layout | None]:
+        """A tangent has its root's symbolic sizes, if it is built like its root."""
+        layouts = self.root_layouts[index]
+        if len(layouts) != len(parts):
+            return [None] * len(parts)
+        return [
+            Layout.make(part.dtype, part.device, layout.shape) if layout.symbolic and part.is_contiguous() else None
+            for part, layout in zip(parts, layouts)
+        ]
+
+
+def keep_history(run: Run) -> None:
+    """Adds what the backward pass needs to the recording's results."""
+    results: list[Any] = [root for _, root in run.roots.values()]
+    run.roots.clear()
+    history = run.recording.backward = History(run.recorder, results)
+    run.recording.leaves += history.saved_handles + history.symbols
+    run.recording.leaf_names += [f"saved.{index}" for index in range(len(history.saved) + len(history.symbols))]
+
+
+def _symbols_of(trace: Trace) -> list[Any]:
+    numbers = [*trace.numbers, *(size for handle in trace.inputs for size in handle.layout.shape)]
+    for call in trace.nodes:
+        if call.bindings:
+            numbers += [*items_in([call.result], SYMBOLIC), *(size for h in call.results for size in h.layout.shape)]
+    return list({key_of(number): number for number in numbers if isinstance(number, SYMBOLIC)}.values())

@@ -1,0 +1,155 @@
+"""One way to read and write every kind of mutable Python container."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from torchpure._torch.modules import MEMBER_TABLES
+
+MISSING: Any = object()
+_CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
+
+
+class Holder:
+    """A dictionary, with a copy of what it held when it was found."""
+
+    __slots__ = ("before", "key", "owner", "parent", "target")
+
+    def __init__(self, owner: Any, target: Any, parent: Holder | None, key: Any) -> None:
+        self.owner, self.target = owner, target
+        self.parent, self.key = parent, key
+        self.before = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        return dict.copy(self.target) if type(self.target) is dict else dict(self.target.items())
+
+    def get(self, key: Any) -> Any:
+        return dict.get(self.target, key, MISSING)
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        """A key whose value is `MISSING` is removed."""
+        for key, value in changes.items():
+            if value is MISSING:
+                self.target.pop(key, None)
+            else:
+                self.target[key] = value
+
+    def changes(self) -> dict[Any, Any]:
+        now, before = self.read(), self.before
+        found = {key: value for key, value in now.items() if before.get(key, MISSING) is not value}
+        return found | {key: MISSING for key in before if key not in now}
+
+    def name(self, key: Any) -> str:
+        """The dotted path to an entry, with a module's members under their usual names."""
+        keys, holder = [key], self
+        while holder is not None:
+            keys.append(holder.key)
+            holder = holder.parent  # type: ignore[assignment]
+        parts = (key if isinstance(key, str | int) else type(key).__name__.lower() for key in reversed(keys))
+        return ".".join(str(part) for part in parts if part not in ("", "cell_contents", *MEMBER_TABLES))
+
+
+class SequenceHolder(Holder):
+    __slots__ = ()
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.target))
+
+    def get(self, key: Any) -> Any:
+        return self.target[key] if key < len(self.target) else MISSING
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        items = [item for _, item in sorted((self.read() | changes).items()) if item is not MISSING]
+        self.target.clear()
+        self.target.extend(items)
+
+
+class SetHolder(Holder):
+    __slots__ = ()
+
+    def read(self) -> dict[Any, Any]:
+        return dict.fromkeys(self.target)
+
+    def get(self, key: Any) -> Any:
+        return None if key in self.target else MISSING
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        for key, value in changes.items():
+            (self.target.discard if value is MISSING else self.target.add)(key)
+
+
+class AttributeHolder(Holder):
+    """Some attributes of an object: its slots, a closure's cell, or the globals that a function names."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, owner: Any, names: Iterable[str], parent: Holder | None, key: Any) -> None:
+        self.names = tuple(names)
+        super().__init__(owner, owner, parent, key)
+
+    def read(self) -> dict[Any, Any]:
+        return {name: value for name in self.names if (value := self.get(name)) is not MISSING}
+
+    def get(self, key: Any) -> Any:
+        if isinstance(self.target, dict):
+            return self.target.get(key, MISSING)
+        if isinstance(self.target, type):
+            return vars(self.target).get(key, MISSING)
+        try:
+            return object.__getattribute__(self.target, key)
+        except (AttributeError, ValueError):  # An empty slot or cell.
+            return MISSING
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        if isinstance(self.target, dict):
+            return super().write(changes)
+        base: Any = type if isinstance(self.target, type) else object
+        for name, value in changes.items():
+            base.__delattr__(self.target, name) if value is MISSING else base.__setattr__(self.target, name, value)
+
+
+@lru_cache(maxsize=1024)
+def slot_names(kind: type) -> tuple[str, ...]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(name for items in members for name, member in items if isinstance(member, types.MemberDescriptorType))
+
+
+@lru_cache(maxsize=1024)
+def keeps_user_state(kind: type) -> bool:
+    """False for loggers, locks, operators and other machinery, whose changes are no part of a program's result."""
+    if issubclass(kind, torch.nn.Module | types.SimpleNamespace | argparse.Namespace):
+        return True
+    module = f"{kind.__module__}."
+    closed = module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_CLOSED_PACKAGES)
+    return not closed and not issubclass(kind, type | enum.Enum | types.ModuleType)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = AttributeHolder(value, slot_names(type(value)), None, "").before if slot_names(type(value)) else {}
+    return slots | getattr(value, "__dict__", {})
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether an object is no more than its attributes."""
+    kind = type(value)
+    if isinstance(value, torch.nn.Module) or not keeps_user_state(kind):
+        return False
+    written_in_python = all(base.__module__ != "builtins" or base is object for base in kind.__mro__)
+    return written_in_python and (hasattr(value, "__dict__") or bool(slot_names(kind)))
+
+
+def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
+    if isinstance(value, dict):
+        return Holder(value, value, parent, key)
+    if isinstance(value, list | deque):
+        return SequenceHolder(value, value, parent, key)
+    return SetHolder(value, value, parent, key) if isinstance(value, set) else None

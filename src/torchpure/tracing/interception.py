@@ -1,0 +1,210 @@
+"""The function mode: swaps real tensors for twins before autograd sees them, and catches what never dispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from torchpure._torch import HigherOrderOperator, dispatch, tensors
+from torchpure.tracing import aliases, gradient_events, higher_order
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.standin import OWN_METHODS, StandIn
+from torchpure.tracing.structure import ATOMS
+from torchpure.tracing.subclasses import is_wrapper
+
+Handler = Callable[["Interceptor", Any, Any, dict[str, Any]], Any]
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.originals = recorder.twins.shown
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self.recorder
+        for kind in types:
+            if tensors.has_own_functions(kind) and dispatch.subclass_functions_are_on():
+                return NotImplemented  # The subclass runs first, and the calls that it makes come back here.
+        swap, foreign = recorder.swap, False
+        swapped = []
+        for item in args:
+            kind = type(item)
+            if kind not in ATOMS and (kind is not StandIn or item.recorder is not recorder):
+                item = swap(item)
+                foreign = foreign or type(item) is not StandIn
+            swapped.append(item)
+        named = {name: swap(item) for name, item in kwargs.items()} if kwargs else {}
+        recorder.autocast = dispatch.autocast_keys()
+        handler = _HANDLERS.get(function)
+        if handler is not None:
+            result = handler(self, function, swapped, named)
+        elif named.get("requires_grad"):
+            result = _make_leaf(self, function, swapped, named)
+        elif foreign:
+            result = self._with_others(function, swapped, named)
+        else:
+            result = function(*swapped, **named)
+        return self.originals.get(id(result), result)
+
+    def _with_others(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if isinstance(function, HigherOrderOperator):
+            with self:
+                return higher_order.record(self.recorder, function, args, kwargs)
+        if not self.recorder.autograd and _has_wrapper(args):
+            # Eager takes composites apart before a subclass sees them.
+            with dispatch.with_autograd():
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _has_wrapper(items: Any) -> bool:
+    return any(_has_wrapper(item) if type(item) in (list, tuple) else is_wrapper(type(item)) for item in items)
+
+
+def _plain_only(handler: Handler) -> Handler:
+    """Wrapper subclasses and transforms' tensors answer for themselves."""
+    return lambda mode, function, args, kwargs: (
+        handler(mode, function, args, kwargs) if isinstance(args[0], StandIn) else function(*args, **kwargs)
+    )
+
+
+def _own_method(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with mode:
+        return getattr(StandIn, OWN_METHODS[function])(*args, **kwargs)
+
+
+def _set_grad_enabled(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    mode.recorder.grad_mode.notice(args[0])
+    function(*args)
+
+
+def _read_strides(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.trace.stride_readers.add(mode.recorder.handle_of(args[0]))
+    return function(*args, **kwargs)
+
+
+def _read_offset(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.handle_of(args[0]).storage.noting().offset_matters = True
+    return function(*args)
+
+
+def _storage(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return aliases.storage_for(mode.recorder, args[0])
+
+
+def _is_set_to(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    first, second = map(mode.recorder.handle_of, args)
+    same_memory = first.storage is second.storage or (first.storage.space or 0) == (second.storage.space or 1)
+    return same_memory and first.window.same_elements(second.window)
+
+
+def _get_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*args)
+    for part in gradient_events.parts_of(result):
+        part.handle = aliases.detached(mode.recorder, mode.recorder.handle_of(part))
+        part.handle.family.versioned = False
+    return result
+
+
+def _set_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if not all(isinstance(tensor, StandIn) for tensor in args):
+        raise mode.recorder.refusal("`.data =` involves a tensor subclass.", "Use `copy_` under torch.no_grad().")
+    gradient_events.set_data(mode.recorder, *args)
+
+
+def _get_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    recorder = mode.recorder
+    recorder.trace.reads_requires_grad = True
+    return bool(function(*args)) if recorder.autograd else recorder.handle_of(args[0]).family.requires_grad
+
+
+def _set_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    gradient_events.set_requires_grad(mode.recorder, args[0], wanted)
+    return args[0]
+
+
+def _detach_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient_events.detach_in_place(mode.recorder, args[0])
+    return args[0]
+
+
+def _make_leaf(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*args, **kwargs | {"requires_grad": False})
+    gradient_events.set_requires_grad(mode.recorder, result, True)
+    return result
+
+
+def _ask_autograd(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.need_autograd()
+    return function(*args, **kwargs)
+
+
+def _get_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    node = _ask_autograd(mode, function, args, kwargs)
+    mode.recorder.trace.reads_requires_grad = True
+    mode.recorder.history_nodes += [node] if node is not None else []
+    return node
+
+
+def _use_gradient(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.need_autograd()
+    mode.recorder.twins.attach_gradient(args[0])
+    return function(*args)
+
+
+def _hook(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    removable = _ask_autograd(mode, function, args, kwargs)
+    gradient_events.add_hook(mode.recorder, args[0], *args[1:], removable=removable, **kwargs)
+    return removable
+
+
+def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stays on during the backward pass, whose hooks and custom backwards are user code too."""
+    recorder = mode.recorder
+    recorder.need_autograd()
+    recorder.twins.attach_hooks()
+    if function is not torch.autograd.grad:
+        for lifted in list(recorder.twins.lifted):
+            if lifted.twin.requires_grad:
+                recorder.twins.attach_gradient(lifted.twin)
+        recorder.trace.spent |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
+    wanted, recorder.grad_mode.wanted = recorder.grad_mode.wanted, bool(kwargs.get("create_graph"))
+    try:
+        with torch.autograd.set_multithreading_enabled(False), mode:
+            return redispatch_function(function, (), tuple(args), kwargs)
+    finally:
+        recorder.grad_mode.wanted = wanted
+
+
+def _getter(name: str) -> Any:
+    return getattr(Tensor, name).__get__
+
+
+def _setter(name: str) -> Any:
+    return getattr(Tensor, name).__set__
+
+
+_HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys(OWN_METHODS, _plain_only(_own_method)),
+    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.contiguous, Tensor.to], _plain_only(_read_strides)),
+    **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], _backward),
+    **dict.fromkeys([_getter("is_leaf"), _getter("_base"), _getter("_version"), Tensor._is_view], _ask_autograd),
+    **dict.fromkeys([_getter("grad"), _setter("grad")], _use_gradient),
+    **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
+    **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
+    **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
+    dispatch.set_grad_enabled: _set_grad_enabled,
+    Tensor.storage_offset: _plain_only(_read_offset),
+    Tensor.untyped_storage: _plain_only(_storage),
+    Tensor.is_set_to: _plain_only(_is_set_to),
+    _getter("data"): _get_data,
+    _setter("data"): _set_data,
+    _getter("requires_grad"): _plain_only(_get_requires_grad),
+    _getter("grad_fn"): _get_history,
+}

@@ -1,0 +1,101 @@
+"""Records a function. One run is the rule; a second settles what one run leaves in doubt."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchpure._torch.dispatch import undisturbed
+from torchpure.ops.inference import Shapes
+from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.fingerprint import Fingerprints
+from torchpure.tracing.grad_mode import NeedsAutograd
+from torchpure.tracing.lazy_state import LazyState
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.recording import Recording, Run
+from torchpure.tracing.session import keeping_switches, session
+
+
+@dataclass
+class Tracer:
+    function: Callable[..., Any]
+    arguments: Arguments
+    declare_sizes: Callable[[Recorder, Sequence[Any]], Sequence[Any]] | None = None
+    """Gives symbols to the arguments' dynamic sizes, and returns their leaves with symbols for dynamic integers."""
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    assume_branches: bool = False
+    autograd: bool = False
+    afterwards: Callable[[Run], None] | None = None
+    """Runs inside the session, once the function has returned."""
+    shapes: Callable[[], Shapes] = Shapes
+
+    def record(self) -> Recording:
+        leaves = self.arguments.leaves
+        recording = self._settled(leaves)
+        if not recording.identical or recording.trace.rebound:
+            return recording
+        # One tensor is passed twice, or is state too. A program that does not care serves distinct tensors as well.
+        with undisturbed(), torch.enable_grad():
+            seen = set(recording.state.slots)
+            apart = [leaf.view_as(leaf) if _repeats(leaf, seen) else leaf for leaf in leaves]
+        if all(first is second for first, second in zip(leaves, apart)):
+            return recording
+        general = self._settled(apart)
+        originals, prints = {id(alias): id(leaf) for alias, leaf in zip(apart, leaves)}, Fingerprints()
+        same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
+        return general if same else recording
+
+    def _settled(self, leaves: Sequence[Any]) -> Recording:
+        """A lazy initialisation changes Python state once, and a counter changes it on every call."""
+        run, lazy = self._run(leaves)
+        if lazy is None:
+            return run.recording
+        with lazy.installed():
+            again, more = self._run(leaves)
+            return lazy.confirm(run, again, more)
+
+    def _run(self, leaves: Sequence[Any]) -> tuple[Run, LazyState | None]:
+        try:
+            return self._attempt(leaves)
+        except NeedsAutograd:
+            self.autograd = True
+        return self._attempt(leaves)
+
+    def _attempt(self, leaves: Sequence[Any]) -> tuple[Run, LazyState | None]:
+        recorder = Recorder(
+            self.shapes(), sys._getframe(), autograd=self.autograd, assume_branches=self.assume_branches
+        )
+        recorder.decompositions = self.decompositions
+        recorder.made = None if self.afterwards is None else []
+        try:
+            run = Run(
+                recorder,
+                self.function,
+                self.arguments,
+                self.declare_sizes(recorder, leaves) if self.declare_sizes else leaves,
+            )
+            with run.leaving_no_change(), keeping_switches(), session(recorder):
+                run.call()
+                lazy = LazyState(run) if run.state_changes else None
+                if self.afterwards is not None and lazy is None:
+                    self.afterwards(run)
+            return run, lazy
+        finally:
+            recorder.close()
+
+
+def _repeats(leaf: Any, seen: set[int]) -> bool:
+    repeated = isinstance(leaf, torch.Tensor) and id(leaf) in seen
+    seen.add(id(leaf))
+    return repeated
+
+
+def _fingerprint(prints: Fingerprints, recording: Recording, originals: dict[int, int]) -> Hashable:
+    given: dict[Any, Hashable] = {
+        h: originals.get(id(part), id(part)) for h, part in zip(recording.trace.inputs, recording.parts)
+    }
+    return prints.of(recording.trace, recording.leaves, given), repr(recording.result)

@@ -1,0 +1,292 @@
+"""The dispatch mode that turns each operator call into a node."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torchpure._torch import OpOverload, patches
+from torchpure._torch.dispatch import DispatchMode, inside_composite, undisturbed
+from torchpure._torch.operators import backend_settings, has_autocast_rule, run_composite
+from torchpure.errors import CaptureError
+from torchpure.ir.graph import Value, map_nest
+from torchpure.ir.origin import Origin, located
+from torchpure.layout.layout import Layout
+from torchpure.ops.facts import Facts, facts_of
+from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result, Shapes
+from torchpure.tracing import aliases, custom_functions, higher_order, mutations, values
+from torchpure.tracing.callstack import CallStack
+from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
+from torchpure.tracing.special_calls import SPECIAL_CALLS
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.subclasses import is_wrapper
+from torchpure.tracing.trace import Call, Handle, Trace, is_differentiable
+from torchpure.tracing.twins import Twins
+
+aten = torch.ops.aten
+OPERATOR_LIMIT = 5_000_000
+
+
+class Recorder(DispatchMode):
+    live = False
+    """Whether values can be had at any time, as under `functionalize`."""
+    announces_itself = True
+    """Whether `torch.compiler.is_compiling()` is true, by which libraries choose traceable code."""
+
+    def __init__(self, shapes: Shapes, top: FrameType, *, autograd: bool, assume_branches: bool = False) -> None:
+        super().__init__()
+        self.trace = Trace(shapes=shapes)
+        self.autograd = autograd
+        """Whether real autograd runs above the recorder. Without it composites stay whole, and it is faster."""
+        self.twins = Twins(self)
+        self.swap = self.twins.swap
+        self.grad_mode = GradMode()
+        self.callstack = CallStack(top)
+        self.known_values = values.KnownValues(self, assume_branches)
+        self.existing: set[int] = set()
+        """The ids of the tensors that the program could reach before it ran."""
+        self.decompositions: Mapping[Any, Callable[..., Any]] = {}
+        """For custom operators that write. The others are decomposed in the pure graph."""
+        self.settings = backend_settings()
+        self.autocast: Any = None
+        self.history_nodes: list[Any] = []
+        """Each `grad_fn` that user code was given."""
+        self.storages: dict[int, tuple[torch.UntypedStorage, Handle]] = {}
+        self.generator_states: list[tuple[torch.Tensor, int]] = []
+        self.draws = 0
+        self.made: list[weakref.ref[StandIn]] | None = None
+        """Every stand-in, where a caller asks which of them are still in use."""
+        self.hooks: list[Any] = []
+        self.closed = False
+
+    # Stand-ins and handles
+
+    def standin_for(self, handle: Handle) -> StandIn:
+        standin = StandIn.make(handle.layout, handle.offset)
+        standin.handle, standin.recorder = handle, self
+        if self.made is not None:
+            self.made.append(weakref.ref(standin))
+        return standin
+
+    def handle_of(self, tensor: Any) -> Handle:
+        if type(tensor) is not StandIn or tensor.recorder is not self:
+            tensor = self.swap(tensor)
+        handle: Handle = tensor.handle or self.twins.lift_again(tensor)
+        return handle
+
+    def standins_in_use(self) -> list[StandIn]:
+        """Those that anything still refers to, other than the twins of inputs."""
+        alive = (reference() for reference in self.made or ())
+        return [standin for standin in alive if standin is not None and id(standin) not in self.twins.originals]
+
+    def rebind(self, tensor: torch.Tensor, handle: Handle) -> None:
+        """Gives a stand-in another window, or another place in autograd's families."""
+        standin, old = self.swap(tensor), self.handle_of(tensor)
+        standin.handle = handle
+        if handle.layout is not old.layout or handle.offset is not old.offset:
+            standin.take_layout(handle.layout, handle.offset)
+
+    def existed_before(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.existing
+
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+        call = Call(op, args, kwargs, self.callstack.origin(), self.grad_mode.tracks())
+        self.trace.nodes.append(call)
+        if len(self.trace.nodes) > OPERATOR_LIMIT:
+            raise self.refusal(
+                f"The program has called over {OPERATOR_LIMIT:,} operators, which is the limit for one capture.",
+                "If a loop does not end, fix its condition; for a long one use torch.while_loop, or capture its body.",
+            )
+        return call
+
+    # What cannot be recorded
+
+    def refusal(self, cause: str, remedy: str, origin: Origin | None = None) -> CaptureError:
+        return CaptureError(f"{located(cause, origin or self.callstack.origin())}\n{remedy}")
+
+    def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any:
+        """For a call that needs real tensors. `functionalize` has them."""
+        raise self.refusal(cause, remedy)
+
+    def knows_values(self, tensor: torch.Tensor) -> bool:
+        return False
+
+    def need_autograd(self) -> None:
+        if not self.autograd:
+            raise NeedsAutograd
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        with undisturbed(), patches.listening(None), torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    def close(self) -> None:
+        """Stand-ins that outlive the capture keep the recorder alive, and it must then hold nothing."""
+        vars(self).clear()
+        self.closed = True
+
+    # Entry points that no mode sees
+
+    def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return custom_functions.record(self, function, context, args, kwargs)
+
+    def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if method in ("get_state", "initial_seed"):
+            with undisturbed():
+                state = call()
+            self.generator_states.append((state, self.draws))
+            return state
+        if method == "set_state" and any(args[0] is state and at == self.draws for state, at in self.generator_states):
+            return torch.default_generator  # Nothing was drawn since the state was taken.
+        raise self.refusal(
+            "The program seeds or rewinds the random generator, and a graph cannot.",
+            "Seed before calling the program, or use torchpure.functionalize.",
+        )
+
+    # Operators
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if type(op) is not OpOverload and not isinstance(op, OpOverload):
+            return higher_order.record(self, op, args, kwargs)
+        for kind in types:
+            if kind is not StandIn and is_wrapper(kind):
+                return self._desugar(op, args, kwargs)
+        special = SPECIAL_CALLS.get(op)
+        if special is not None:
+            return special(self, op, args, kwargs)
+        return self.record(facts_of(op), args, kwargs)
+
+    def _desugar(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The subclass's own `__torch_dispatch__` runs next, and its calls on inner tensors come back here."""
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            with self, inside_composite(None):
+                return args[0] if op is aten.lift_fresh.default else args[0].clone()
+        self.trace.has_subclasses = True
+        return NotImplemented
+
+    def record(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors: list[torch.Tensor] = []
+        operands: list[Handle] = []
+
+        def handle_of(tensor: Any) -> Handle:
+            handle = tensor.handle if type(tensor) is StandIn and tensor.recorder is self else None
+            operands.append(handle or self.handle_of(tensor))
+            tensors.append(tensor)
+            return operands[-1]
+
+        given = map_nest(args, torch.Tensor, handle_of)
+        named = map_nest(kwargs, torch.Tensor, handle_of) if kwargs else kwargs
+        try:
+            if facts.seeded or not facts.builtin:
+                if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
+                    return self._with_generator(facts, args, kwargs)
+            if facts.composite and not self._may_stay_whole(facts, operands):
+                return self._inline(facts, args, kwargs, operands)
+            if facts.changes_metadata:
+                return aliases.change_metadata(self, facts, tensors[0], given, named)
+            if facts.written or (facts.may_hide_writes and facts.written_in(args, kwargs)):
+                return mutations.record(self, facts, args, kwargs, given, named, operands)
+            if facts.view:
+                return aliases.record_view(self, facts, tensors[0], given, named)
+            try:
+                inference = self.trace.shapes.infer(facts, given, named)
+            except NeedsValues:
+                return self.needs_values(facts, args, kwargs, given, named, operands)
+        except NoShapeRule as reason:
+            return self.without_trace(
+                facts.op,
+                args,
+                kwargs,
+                f"The result of {facts.op} cannot be inferred: {reason}.",
+                "For a custom operator, add one with torch.library.register_fake. Else use torchpure.functionalize.",
+            )
+        if not inference.whole:
+            return self._inline(facts, args, kwargs, operands)
+        return self.add_inferred(facts, given, named, operands, inference)
+
+    def needs_values(self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, operands: list[Handle]) -> Any:
+        return self.known_values.record(facts, given, named, operands)
+
+    def add_inferred(self, facts: Facts, args: Any, kwargs: Any, operands: list[Handle], inference: Inference) -> Any:
+        call = self.add(facts.op, args, kwargs)
+        self.note_effects(call, facts, inference)
+        requires_grad = not self.autograd and self.carries_gradient(operands)
+        result = inference.result
+        if type(result) is Result:
+            call.result = Handle.new(result.layout, 0, None, requires_grad and is_differentiable(result.layout.dtype))
+            return self.standin_for(call.result)
+        call.result = map_nest(
+            result, Result, lambda r: Handle.new(r.layout, 0, None, requires_grad and is_differentiable(r.layout.dtype))
+        )
+        return map_nest(call.result, Handle, self.standin_for)
+
+    def note_effects(self, call: Call, facts: Facts, inference: Inference) -> None:
+        draws = facts.draws(call.args, call.kwargs) if facts.seeded else False
+        call.effect, call.bindings = inference.effect or (draws and not facts.composite), inference.bindings
+        self.draws += draws and call.effect
+        if torch.get_default_dtype() is not self.trace.default_dtype:
+            raise self.refusal(
+                "The program changes the default dtype, and a graph cannot.",
+                "Set it before capturing, or pass dtype= to the calls that need it.",
+            )
+
+    def carries_gradient(self, operands: list[Handle]) -> bool:
+        """What `requires_grad` would say of a result, were autograd running."""
+        if torch.is_grad_enabled():
+            for operand in operands:
+                if operand.family.requires_grad:
+                    return True
+        return False
+
+    def _may_stay_whole(self, facts: Facts, operands: list[Handle]) -> bool:
+        if facts.written or facts.view:
+            return False
+        if self.autocast is not None and not any(has_autocast_rule(facts.op, h.layout.device) for h in operands):
+            return False  # Autocast acts on the calls in its body.
+        return not facts.seeded or backend_settings() == self.settings
+
+    def _inline(self, facts: Facts, args: Any, kwargs: dict[str, Any], operands: list[Handle]) -> Any:
+        self.trace.stride_readers.update(operands)
+        autocast = None if any(has_autocast_rule(facts.op, h.layout.device) for h in operands[:1]) else self.autocast
+        symbolic = self.trace.shapes.has_symbols
+        with self, inside_composite(autocast):
+            return run_composite(facts.op, args, kwargs, symbolic)
+
+    def redispatch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """From inside the mode, records the calls that a function makes."""
+        with self, inside_composite(None):
+            return function(*args, **kwargs)
+
+    def _with_generator(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.without_trace(
+            facts.op,
+            args,
+            kwargs,
+            f"{facts.op} is given a torch.Generator, and a graph cannot hold one.",
+            "Draw from the default generator, pass the random numbers in, or use torchpure.functionalize.",
+        )
+
+    def constant(self, tensor: torch.Tensor) -> StandIn:
+        """A tensor that the program's text spells out. Each run gets a fresh copy."""
+        with undisturbed():
+            layout = Layout.of(tensor)
+            if tensor.dim() == 0 and not tensor.is_meta and tensor.dtype in _NUMBER_DTYPES:
+                call = self.add(
+                    aten.full.default, ([], tensor.item()), {"dtype": layout.dtype, "device": layout.device}
+                )
+            else:
+                copy = tensor.detach().clone()
+                layout, source = Layout.of(copy), Value(Layout.of(copy))
+                self.trace.constants[source] = copy
+                call = self.add(aten.clone.default, (source,), {})
+        call.result = Handle.new(layout)
+        return self.standin_for(call.result)
+
+
+_NUMBER_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)

@@ -1,0 +1,254 @@
+"""One run of user code on stand-ins: its trace, where its inputs come from, and where its results go."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torchpure._torch import tensors
+from torchpure._torch.dispatch import no_function_modes
+from torchpure.errors import CaptureError
+from torchpure.ir.origin import Frame, Origin, located
+from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.holders import MISSING, Holder
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.snapshot import Change, Slot, Snapshot
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.structure import Constant, Flattener, Known, Leaf, Root, Structure
+from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.trace import Handle, Trace
+from torchpure.tracing.twins import Lifted
+
+
+@dataclass(eq=False, slots=True)
+class Input:
+    """A tensor that the program reads. A wrapper subclass gives the graph one input for each part."""
+
+    name: str
+    tensor: torch.Tensor
+    structure: Structure
+    part_names: list[str]
+    is_argument: bool
+    slots: list[Slot]
+    """Where to find it again. One that is nowhere to be found is held by reference."""
+    gradient_of: int | None = None
+    """The position of the input whose `.grad` this is."""
+
+
+class Update(NamedTuple):
+    """An entry of a container or object that the program assigns, or removes if there is no structure."""
+
+    holder: Holder | int
+    """For an argument, the holder's position in a snapshot of the arguments."""
+    key: Any
+    structure: Structure | None
+    name: str
+
+
+@dataclass(eq=False)
+class Recording:
+    trace: Trace
+    arguments: Arguments
+    state: Snapshot
+    inputs: list[Input] = field(default_factory=list)
+    """The arguments' tensors in order, then the rest."""
+    parts: list[torch.Tensor] = field(default_factory=list)
+    """The example's tensor for each input of the trace."""
+    result: Structure = field(default_factory=Structure)
+    updates: list[Update] = field(default_factory=list)
+    gradients: dict[int, Structure | None] = field(default_factory=dict)
+    """The inputs whose `.grad` the program uses, each with its new value if it assigns one."""
+    leaves: list[Any] = field(default_factory=list)
+    """The handles and symbols of the result, then of the updates, then of the new gradients."""
+    leaf_names: list[str] = field(default_factory=list)
+    result_count: int = 0
+    returns_arguments: bool = False
+    identical: list[tuple[int, int]] = field(default_factory=list)
+    """Inputs of the trace that were one object, which the program may have noticed."""
+    setup: list[Change] = field(default_factory=list)
+    """A lazy initialisation, which the first call applies."""
+    backward: Any = None
+
+
+def snapshot_of_arguments(names: Sequence[str], values: Sequence[Any]) -> Snapshot:
+    return Snapshot(zip(names, values), code=False)
+
+
+class Run:
+    """Lifts the arguments, calls the function, and reads off what it did."""
+
+    def __init__(self, recorder: Recorder, function: Any, arguments: Arguments, leaves: Sequence[Any]) -> None:
+        self.recorder, self.function, self.leaves = recorder, function, leaves
+        self.values = arguments.with_leaves(leaves)
+        self.given = snapshot_of_arguments(arguments.names, self.values)
+        own = {id(holder.owner) for holder in self.given.holders}
+        self.state = Snapshot([("", function), *arguments.opaque], skip=own)
+        self.recording = Recording(recorder.trace, arguments, self.state)
+        self.state_changes: list[Change] = []
+        """What the program did to Python state, other than rebinding tensors."""
+        self.roots: dict[int, tuple[int, torch.Tensor]] = {}
+        """The differentiable results, numbered, where a backward pass is to be recorded later."""
+        recorder.existing = self.given.slots.keys() | self.state.slots.keys()
+
+    @contextmanager
+    def leaving_no_change(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for snapshot in (self.given, self.state):
+                snapshot.undo(snapshot.changes())
+            with no_function_modes():
+                self.recorder.twins.restore_versions()
+
+    def call(self) -> None:
+        """Inside a session."""
+        twins, arguments = self.recorder.twins, self.recording.arguments
+        named = [
+            (leaf, name) for leaf, name in zip(self.leaves, arguments.leaf_names) if isinstance(leaf, torch.Tensor)
+        ]
+        for leaf, name in named:
+            twins.lift(leaf, name)
+        for leaf, name in named:
+            if id(leaf) in self.state.slots:
+                twins.lift(leaf, name)
+        self.recorder.trace.numbers += [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor)]
+        grad_enabled, seed = torch.is_grad_enabled(), torch.default_generator.initial_seed()
+        args, kwargs = arguments.split(self.values)
+        result = self.function(*args, **kwargs)
+        if torch.is_grad_enabled() != grad_enabled:
+            raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
+        self._check_seed(seed)
+        with no_function_modes():
+            self._finish(result, [name for _, name in named])
+
+    def _check_seed(self, seed: int) -> None:
+        """Catches `torch.default_generator.manual_seed`, which cannot be intercepted, where no other thread could."""
+        if torch.default_generator.initial_seed() != seed and threading.active_count() == 1:
+            self.recorder.use_generator("manual_seed", torch.manual_seed, ())
+
+    def decline(self, cause: str, remedy: str) -> CaptureError:
+        return CaptureError(f"{located(cause, _definition_of(self.function))}\n{remedy}")
+
+    def _finish(self, result: Any, argument_names: list[str]) -> None:
+        recording, twins = self.recording, self.recorder.twins
+        self._holders = {id(holder.owner): index for index, holder in reversed(list(enumerate(self.given.holders)))}
+        self._kept = {id(holder.owner) for holder in self.state.holders}
+        flatten = Flattener(lambda value, name: self._result_part(value, name, flatten))
+        recording.result = flatten(result, "result")
+        recording.result_count = len(flatten.leaves)
+        positions = {id(holder): index for index, holder in enumerate(self.given.holders)}
+        for change in self.given.changes():
+            structure = None if change.value is MISSING else flatten(change.value, change.name)
+            recording.updates.append(Update(positions[id(change.holder)], change.key, structure, change.name))
+        for change in self.state.changes():
+            if rebinds_tensors(change.old, change.value):
+                recording.updates.append(
+                    Update(change.holder, change.key, flatten(change.value, change.name), change.name)
+                )
+            else:
+                self.state_changes.append(change)
+        self._find_gradients(flatten)
+        if flatten.cyclic:
+            raise self.decline(f"`{flatten.cyclic}` contains itself, so it cannot be rebuilt.", "Return its tensors.")
+        recording.leaves = [self._handle_of(leaf) for leaf in flatten.leaves]
+        recording.leaf_names = flatten.names
+        for position, lifted in enumerate(twins.lifted):
+            recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
+            self._note_rebinding(lifted, recording.inputs[-1].name)
+        recording.parts = list(twins.real_parts)
+        index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
+        recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
+        if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
+            recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
+
+    def _result_part(self, value: Any, name: str, flatten: Flattener) -> Structure | None:
+        if isinstance(value, torch.Tensor):
+            twin = self.recorder.swap(value)
+            position = self.recorder.twins.position_of(twin)
+            if position is not None and not isinstance(twin, StandIn):
+                return Known(position)
+            structure = take_apart(twin, name, flatten)
+            if self.recorder.made is None or position is not None or not twin.requires_grad:
+                return structure
+            return Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
+        if id(value) in self._holders:
+            self.recording.returns_arguments = True
+            return Known(-1 - self._holders[id(value)])
+        return Constant(name, value) if id(value) in self._kept else None
+
+    def _handle_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return self.recorder.twins.first_handles.get(id(self.recorder.swap(leaf))) or self.recorder.handle_of(leaf)
+
+    def _find_gradients(self, flatten: Flattener) -> None:
+        twins = self.recorder.twins
+        for position, lifted in enumerate(list(twins.lifted)):
+            gradient = lifted.twin.grad if self.recorder.autograd and lifted.twin.is_leaf else None
+            if gradient is not None and not lifted.tensor.is_leaf:
+                raise self.decline(
+                    "`backward()` reaches a view that was taken outside the function.", "Take it inside."
+                )
+            if gradient is not None and not lifted.gradient_was_used:
+                raise self.decline("A weight is first met during `backward()`.", "Use it in the forward pass too.")
+            if lifted.gradient_was_used and lifted.tensor.is_leaf:
+                unchanged = twins.originals.get(id(gradient)) is lifted.gradient if gradient is not None else False
+                same = (unchanged and lifted.gradient is not None) or (gradient is None and lifted.gradient is None)
+                self.recording.gradients[position] = None if same else flatten(gradient, f"gradient_{position}")
+
+    def _input_of(self, lifted: Lifted, argument_name: list[str]) -> Input:
+        slots = [] if argument_name else self.state.slots.get(id(lifted.tensor), [])
+        owners = [] if argument_name or slots or not self.recording.gradients else self.recorder.twins.lifted
+        owner = next((index for index, other in enumerate(owners) if other.gradient is lifted.tensor), None)
+        if not (argument_name or slots) and id(lifted.tensor) in self.given.slots:
+            hidden = self.given.slots[id(lifted.tensor)][0].name
+            raise self.decline(f"The program uses `{hidden}`, which its container does not list.", "Pass it by itself.")
+        name = argument_name[0] if argument_name else slots[0].name if slots else ""
+        name = name or (f"{self.recording.inputs[owner].name}.grad" if owner is not None else "tensor")
+        names = [name + suffix for suffix in lifted.names]
+        return Input(name, lifted.tensor, lifted.structure, names, bool(argument_name), slots, owner)
+
+    def _note_rebinding(self, lifted: Lifted, name: str) -> None:
+        for part, first in zip(lifted.parts, lifted.handles):
+            last = self.recorder.handle_of(part)
+            if last.family.frozen is not None:
+                raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Set it outside.")
+            if moved(first, last):
+                self.recording.trace.rebound[first] = last
+        if not isinstance(lifted.structure, Leaf):
+            flatten = Flattener()
+            take_apart(lifted.twin, name, flatten)
+            parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
+            if list(map(id, parts)) != list(
+                map(id, lifted.parts)
+            ) or not self.recording.trace.rebound.keys().isdisjoint(lifted.handles):
+                raise self.decline(
+                    f"The program changes the metadata or the inner tensors of the subclass `{name}`.",
+                    "Write into it with `copy_`, or work on a view of it.",
+                )
+
+
+def moved(first: Handle, last: Handle) -> bool:
+    if first is last:
+        return False
+    return not (
+        first.storage is last.storage and first.layout is last.layout and first.window.same_elements(last.window)
+    )
+
+
+def rebinds_tensors(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple) and type(old) is type(new) and len(old) == len(new):
+        return all(first is second or rebinds_tensors(first, second) for first, second in zip(old, new))
+    made_parameter = isinstance(new, StandIn) and isinstance(new, torch.nn.Parameter)
+    return isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not made_parameter
+
+
+def _definition_of(function: Callable[..., Any]) -> Origin | None:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return code and Origin(None, (Frame(code.co_filename, code.co_firstlineno, code.co_name),))

@@ -1,0 +1,44 @@
+"""Sets a thread up so that user code runs on stand-ins."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from torchpure._torch import patches
+from torchpure._torch.dispatch import Surroundings, below_autograd
+from torchpure._torch.symbols import is_data_dependent_branch
+from torchpure.tracing.callstack import origin_of_error
+from torchpure.tracing.interception import Interceptor
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.values import BRANCH_REMEDIES
+
+
+@contextmanager
+def session(recorder: Recorder) -> Iterator[None]:
+    with (
+        Surroundings.now().cleared().entered(),
+        patches.listening(recorder),
+        nullcontext() if recorder.autograd else below_autograd(),
+        recorder,
+        Interceptor(recorder),
+    ):
+        try:
+            yield
+        except Exception as error:
+            if not is_data_dependent_branch(error):
+                raise
+            cause = f"Python needs to know {error.cond}, which depends on a tensor's values."  # type: ignore[attr-defined]
+            raise recorder.refusal(cause, BRANCH_REMEDIES, origin_of_error(error.__traceback__)) from None
+
+
+@contextmanager
+def keeping_switches() -> Iterator[None]:
+    """Undoes what a program that failed halfway did to the thread's settings."""
+    dtype = torch.get_default_dtype()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        if torch.get_default_dtype() != dtype:
+            torch.set_default_dtype(dtype)

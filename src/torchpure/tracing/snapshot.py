@@ -1,0 +1,224 @@
+"""The Python state that a program can reach: where its tensors live, what it changed, and how to undo that."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+
+from torchpure.ir.origin import is_library
+from torchpure.tracing.holders import (
+    MISSING,
+    AttributeHolder,
+    Holder,
+    container_holder,
+    keeps_user_state,
+    slot_names,
+)
+from torchpure.tracing.structure import ATOMS
+
+# What a GraphModule keeps about its own code is no state of the program.
+_GRAPH_MODULE_RECORDS = frozenset({"meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec"})
+
+
+class Slot(NamedTuple):
+    """Where a tensor was found. `indices` lead into tuples, which are not holders because they cannot change."""
+
+    holder: Holder
+    key: Any
+    indices: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.holder.name(self.key), *map(str, self.indices)])
+
+    def get(self) -> Any:
+        value = self.holder.get(self.key)
+        for index in self.indices:
+            value = value[index]
+        return value
+
+
+class Change(NamedTuple):
+    holder: Holder
+    key: Any
+    value: Any
+
+    @property
+    def old(self) -> Any:
+        return self.holder.before.get(self.key, MISSING)
+
+    @property
+    def name(self) -> str:
+        return self.holder.name(self.key)
+
+
+class Snapshot:
+    """Walks breadth first, so a tensor's first slot has its shortest name."""
+
+    def __init__(self, roots: Iterable[tuple[str, Any]], *, code: bool = True, skip: Iterable[int] = ()) -> None:
+        """Without `code`, stays out of modules, functions and classes."""
+        self.holders: list[Holder] = []
+        self.slots: dict[int, list[Slot]] = {}
+        """By the tensor's id."""
+        self._code = code
+        self._seen = set(skip)
+        self._queue: deque[Holder] = deque()
+        self.roots = Holder(None, dict(roots), None, "")
+        self._queue.append(self.roots)
+        while self._queue:
+            holder = self._queue.popleft()
+            for key, value in holder.before.items():
+                if type(value) not in ATOMS:
+                    self._visit(value, holder, key, ())
+        self._seen.clear()
+        self._index()
+
+    def _add(self, holder: Holder | None) -> None:
+        if holder is not None:
+            self.holders.append(holder)
+            if holder.before:
+                self._queue.append(holder)
+
+    def _visit(self, value: Any, parent: Holder, key: Any, indices: tuple[int, ...]) -> None:
+        kind = type(value)
+        if isinstance(value, tuple):
+            for index, item in enumerate(value):
+                if type(item) not in ATOMS:
+                    self._visit(item, parent, key, (*indices, index))
+            return
+        if isinstance(value, torch.Tensor):
+            self.slots.setdefault(id(value), []).append(Slot(parent, key, indices))
+            if kind not in (torch.Tensor, torch.nn.Parameter) or not value.__dict__:
+                return
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if indices:
+            key = ".".join(map(str, (key, *indices)))
+        self._add(container_holder(value, parent, key))
+        if keeps_user_state(kind):
+            if self._code or not isinstance(value, torch.nn.Module):
+                self._visit_object(value, parent, key)
+        elif self._code and callable(value):
+            self._visit_code(value, parent, key)
+
+    def _visit_object(self, value: Any, parent: Holder, key: Any) -> None:
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(value, torch.fx.GraphModule):
+            self._add(AttributeHolder(attributes, vars(value).keys() - _GRAPH_MODULE_RECORDS, parent, key))
+            return
+        if type(attributes) is dict:
+            self._add(Holder(value, attributes, parent, key))
+        if names := slot_names(type(value)):
+            self._add(AttributeHolder(value, names, parent, key))
+        if self._code and id(type(value)) not in self._seen:
+            self._visit(type(value), self.roots, type(value).__name__, ())
+
+    def _visit_code(self, value: Any, parent: Holder, key: Any) -> None:
+        if isinstance(value, types.MethodType):
+            self._visit(value.__self__, parent, key, ())
+            self._visit(value.__func__, parent, key, ())
+        elif isinstance(value, types.BuiltinMethodType):
+            self._visit(value.__self__, parent, key, ())
+        elif isinstance(value, functools.partial):
+            self._add(AttributeHolder(value, ("func", "args", "keywords"), parent, key))
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value, parent, key)
+        elif isinstance(value, type) and _is_users_class(value):
+            names = [name for name in vars(value) if not name.startswith("_abc") and name not in _CLASS_RECORDS]
+            self._add(AttributeHolder(value, names, None, value.__name__))
+            for base in value.__bases__:
+                self._visit(base, parent, key, ())
+        elif isinstance(value, staticmethod):
+            self._visit(value.__func__, parent, key, ())
+
+    def _visit_function(self, function: types.FunctionType, parent: Holder, key: Any) -> None:
+        code = function.__code__
+        if is_library(code.co_filename) and "<locals>" not in code.co_qualname:
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            if id(cell) not in self._seen:
+                self._seen.add(id(cell))
+                self._add(AttributeHolder(cell, ("cell_contents",), None, name))
+        if is_library(code.co_filename):
+            return
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
+        self._add(Holder(function, function.__dict__, None, function.__name__))
+        names = list(dict.fromkeys(_names_in(code)))
+        scopes = {"": function.__globals__}
+        for name in names:
+            module = function.__globals__.get(name)
+            if isinstance(module, types.ModuleType) and not is_library(getattr(module, "__file__", None) or "<frozen"):
+                scopes[name] = vars(module)
+        for prefix, scope in scopes.items():
+            new = [name for name in names if hash((id(scope), name)) not in self._seen]
+            self._seen.update(hash((id(scope), name)) for name in new)
+            self._add(AttributeHolder(scope, new, None, prefix))
+
+    def _index(self) -> None:
+        """Lays the contents out so that `unchanged` runs at the speed of C."""
+        whole = [holder for holder in self.holders if not isinstance(holder, AttributeHolder)]
+        self._empty = [holder.target for holder in whole if not holder.before]
+        self._collections = [
+            holder.target.values() if type(holder) is Holder else holder.target for holder in whole if holder.before
+        ]
+        self._contents = list(chain.from_iterable(self._collections))
+        self._lengths = list(map(len, self._collections))
+        self._attributes = [
+            (holder.get, name, holder.get(name))
+            for holder in self.holders
+            if isinstance(holder, AttributeHolder)
+            for name in holder.names
+        ]
+
+    def unchanged(self) -> bool:
+        if any(self._empty) or list(map(len, self._collections)) != self._lengths:
+            return False
+        return all(map(is_, chain.from_iterable(self._collections), self._contents)) and all(
+            get(name) is value for get, name, value in self._attributes
+        )
+
+    def changes(self) -> list[Change]:
+        if self.unchanged():
+            return []
+        return [Change(holder, key, value) for holder in self.holders for key, value in holder.changes().items()]
+
+    def undo(self, changes: Iterable[Change]) -> None:
+        by_holder: dict[Holder, dict[Any, Any]] = {}
+        for change in changes:
+            by_holder.setdefault(change.holder, {})[change.key] = change.old
+        for holder, old in by_holder.items():
+            if type(holder) is Holder and any(holder.get(key) is MISSING for key in old):
+                holder.target.clear()  # Entries that were removed go back to their old places.
+                old = holder.before
+            holder.write(old)
+
+    def accept(self, changes: Iterable[Change]) -> None:
+        """Takes the present contents as the expected ones."""
+        for holder in {change.holder for change in changes}:
+            holder.before = holder.read()
+        self._index()
+
+
+_CLASS_RECORDS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "_backward_cls"})
+
+
+def _is_users_class(kind: type) -> bool:
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not is_library(filename) if filename else kind.__module__ not in sys.stdlib_module_names
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,90 @@
+"""The tensors that user code computes with during a capture."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchpure.errors import CaptureError
+from torchpure.ir.graph import map_nest
+from torchpure.ops.shell import Shell
+from torchpure.tracing.trace import Handle
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+
+class StandIn(Shell):
+    handle: Handle | None
+    """None once `functionalize` has computed the value, until the tensor is used again."""
+    recorder: Recorder
+    computed: torch.Tensor | None = None
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return op(*map_nest(args, StandIn, computed_value), **map_nest(kwargs or {}, StandIn, computed_value))
+
+    def _escape(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if self.recorder.closed:
+            return getattr(computed_value(self), name)(*args, **kwargs)
+        return self.recorder.without_trace(
+            getattr(torch.Tensor, name),
+            (self, *args),
+            kwargs,
+            f"`{name}` needs the data of a {self.dtype} tensor of shape {tuple(self.shape)}, and a capture has none.",
+            "Use torch operators, wrap this code in a torch.library.custom_op, or use torchpure.functionalize.",
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._escape("numpy", force=force)
+
+    def data_ptr(self) -> Any:
+        return self._escape("data_ptr")
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return self._escape("__array__", dtype)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._escape("__dlpack__", *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._escape("__reduce_ex__", protocol)
+
+    def apply_(self, function: Any) -> Any:
+        return self._escape("apply_", function)
+
+    def tolist(self) -> Any:
+        if self.recorder.closed or self.recorder.knows_values(self):
+            return self._escape("tolist")
+        return self.item() if self.dim() == 0 else [row.tolist() for row in self.unbind()]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.detach().clone()
+        return copy.requires_grad_() if self.requires_grad else copy
+
+    def __format__(self, spec: str) -> str:
+        return format(self.tolist(), spec) if self.dim() == 0 and self.recorder.knows_values(self) else repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self.computed is not None or (not self.recorder.closed and self.recorder.live):
+            return str(self._escape("__repr__"))
+        return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+OWN_METHODS = {
+    getattr(torch.Tensor, name): name
+    for name in (
+        *("numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "apply_"),
+        *("tolist", "__deepcopy__", "__format__", "__repr__"),
+    )
+}
+
+
+def computed_value(standin: StandIn) -> torch.Tensor:
+    if standin.computed is None:
+        raise CaptureError(
+            f"A stand-in for a {standin.dtype} tensor of shape {tuple(standin.shape)} was used outside its capture, "
+            "and it has no data. Return the tensor from the captured function instead of keeping it."
+        )
+    return standin.computed

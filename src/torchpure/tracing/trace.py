@@ -1,0 +1,143 @@
+"""What a trace knows beyond a plain graph: which tensors share memory, and what autograd makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchpure._torch.symbols import Size
+from torchpure.ir.graph import Graph, Node, Value
+from torchpure.ir.origin import Origin
+from torchpure.layout.layout import Layout
+from torchpure.layout.windows import Window
+from torchpure.ops.inference import Shapes
+
+
+class Family:
+    """Tensors that autograd treats as a base and its views. `detach` starts a new family in the same memory."""
+
+    __slots__ = ("detached", "frozen", "leaf", "requires_grad", "versioned")
+
+    def __init__(self, requires_grad: bool = False, detached: bool = False, versioned: bool = True) -> None:
+        self.requires_grad = requires_grad
+        self.detached = detached
+        """False for a view made under `no_grad`, through which forward-mode tangents still flow."""
+        self.versioned = versioned
+        """False under `.data`, whose writes leave the version counter alone."""
+        self.leaf = False
+        self.frozen: Handle | None = None
+        """The handle that `requires_grad_(False)` replaced."""
+
+
+class Storage:
+    """The memory of one new tensor, or of one input. Inputs that share memory are brought together later."""
+
+    __slots__ = ("address", "capacity", "facts", "origin", "space")
+    origin: Handle
+
+    def __init__(self, space: Hashable = None, address: Size = 0, capacity: Size | None = None) -> None:
+        self.space, self.address = space, address
+        """For an input: where its storage starts, in bytes, among others of the same space."""
+        self.capacity = capacity
+        self.facts = _UNTOUCHED
+
+    def noting(self) -> StorageFacts:
+        if self.facts is _UNTOUCHED:
+            self.facts = StorageFacts()
+        return self.facts
+
+
+@dataclass(slots=True)
+class StorageFacts:
+    """Most storages are only read, and share one empty record."""
+
+    written: list[Handle] = field(default_factory=list)
+    first_write: int = -1
+    last_write: int = -1
+    """The position of the last write that would spoil a tensor saved for backward."""
+    tracked_write: bool = False
+    """Whether a write became part of the first tensor's own history."""
+    versioned_write: bool = False
+    windows: list[Handle] = field(default_factory=list)
+    """Handles made from strides and an offset, not from their parent's elements."""
+    regraded: bool = False
+    """Whether a gradient rule rewires some handle."""
+    restricted: bool = False
+    """Whether there is a view that autograd forbids some writes to."""
+    grown_from: Size | None = None
+    """The capacity before `resize_` raised it."""
+    offset_matters: bool = False
+    batched: Window | None = None
+    """Under `vmap`, the window of the whole batch."""
+    borrowed: bool = False
+    """Whether the memory is a NumPy array's, which a frozen program cannot write."""
+
+
+_UNTOUCHED = StorageFacts()
+
+
+class Handle(Value):
+    """A window on a storage. It never changes: an operator such as `t_` gives its tensor a new handle."""
+
+    __slots__ = ("family", "offset", "parent", "storage", "tangled", "view")
+
+    def __init__(self, layout: Layout, offset: Size, storage: Storage, family: Family) -> None:
+        self.layout, self.offset, self.storage, self.family = layout, offset, storage, family
+        self.parent: Handle | None = None
+        self.view: Call | None = None
+        """The call that made this handle from its parent."""
+        self.tangled = False
+        """Whether a view on the way here, such as `expand`, shows some element twice."""
+
+    @staticmethod
+    def new(layout: Layout, offset: Size = 0, storage: Storage | None = None, requires_grad: bool = False) -> Handle:
+        storage = storage or Storage()
+        storage.origin = Handle(layout, offset, storage, Family(requires_grad))
+        return storage.origin
+
+    @property
+    def window(self) -> Window:
+        return Window(self.layout, self.storage.address + self.offset * self.layout.dtype.itemsize)
+
+
+class Call(Node):
+    """A node of a trace."""
+
+    __slots__ = ("tracked", "written")
+
+    def __init__(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin | None, tracked: bool
+    ) -> None:
+        self.op, self.args, self.kwargs, self.origin = op, args, kwargs, origin
+        self.result, self.effect, self.bindings = None, False, None
+        self.tracked = tracked
+        """False where the program itself has turned gradients off."""
+        self.written: Sequence[Handle] = ()
+
+
+@dataclass(eq=False)
+class Trace(Graph):
+    nodes: list[Call] = field(default_factory=list)  # type: ignore[assignment]
+    shapes: Shapes = field(default_factory=Shapes)
+    rebound: dict[Handle, Handle] = field(default_factory=dict)
+    """Each input whose metadata changed, with its last handle."""
+    stride_readers: set[Handle] = field(default_factory=set)
+    """Handles whose strides decided what was recorded."""
+    reads_requires_grad: bool = False
+    makes_leaves: bool = False
+    has_hooks: bool = False
+    has_subclasses: bool = False
+    numbers: list[Any] = field(default_factory=list)
+    """Symbols for the arguments that are dynamic integers."""
+    lost_gradient: str | None = None
+    """Why gradients cannot be had from this trace, if so."""
+    spent: bool = False
+    """Whether the program ran `backward()` itself, which frees the history of its results."""
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+
+def is_differentiable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
