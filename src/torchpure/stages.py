@@ -96,10 +96,16 @@ def tracer_for(
 ) -> Tracer:
     if not callable(fn):
         raise TypeError(f"Expected a function or a module to capture, but got a {type(fn).__name__}")
-    tracer = Tracer(fn, Arguments(fn, args, dict(kwargs or {})), None, decompositions or {}, assume_branches)
-    if dynamic_shapes is not None:
-        raise CaptureError("Dynamic shapes are not supported yet. Capture once for each shape.")
-    return tracer
+    arguments = Arguments(fn, args, dict(kwargs or {}))
+    if dynamic_shapes is None:
+        return Tracer(fn, arguments, None, decompositions or {}, assume_branches)
+    # These import sympy, which takes half a second.
+    from torchpure.tracing.declarations import declarations_of
+    from torchpure.tracing.dynamic import DynamicTracer
+
+    declarations = declarations_of(fn, arguments, dynamic_shapes)
+    arguments.flatten(declarations.__contains__)
+    return DynamicTracer(fn, arguments, None, decompositions or {}, assume_branches, declarations=declarations)
 
 
 def record(

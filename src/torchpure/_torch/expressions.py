@@ -103,25 +103,40 @@ def as_python(expression: Any) -> str:
 
 
 def assumptions(environment: Any, known: set[str]) -> list[tuple[Any, str]]:
-    """All that the trace assumed of these symbols, each with a sentence that says where, if it is known."""
+    """All that the trace assumed of these symbols, each with a sentence that says where, if that is known."""
     import sympy
 
-    found: dict[Any, str] = {}
-    for symbol, bounds in environment.var_to_range.items():
+    lines = getattr(environment, "lines", {})
+    found = {
+        guard.expr: f" The trace assumed so at {frame.filename}:{frame.line}: {frame.text}." if frame else ""
+        for guard in environment.guards
+        for frame in [lines.get(guard.expr)]
+    }
+    others = [sympy.Eq(symbol, value, evaluate=False) for symbol, value in environment.replacements.items()]
+    for symbol in environment.var_to_range:
+        bounds = bounds_of(environment, symbol)
         if bounds.is_int:
-            found |= {sympy.Ge(symbol, bounds.lower, evaluate=False): ""} if bounds.lower.is_Integer else {}
-            found |= {sympy.Le(symbol, bounds.upper, evaluate=False): ""} if bounds.upper.is_Integer else {}
-    found = {guard.expr: f" The trace assumed so at {guard.sloc}." for guard in environment.guards} | found
-    found |= {sympy.Eq(symbol, value, evaluate=False): "" for symbol, value in environment.replacements.items()}
-    found |= dict.fromkeys(deferred_assertions(environment), "")
+            others += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
+            others += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
+    found = dict.fromkeys([*found, *others, *deferred_assertions(environment)], "") | found
     return [(condition, line) for condition, line in found.items() if set(map(str, condition.free_symbols)) <= known]
+
+
+def bounds_of(environment: Any, symbol: Any) -> Any:
+    """The range in which a trace serves a symbol, with the sizes 0 and 1 if it has been shown to."""
+    bounds = environment.var_to_range[symbol]
+    smallest = getattr(environment, "smallest", {}).get(symbol)
+    return bounds if smallest is None else type(bounds)(smallest, bounds.upper)
 
 
 def range_constraints(environment: Any, numbers: list[Any]) -> dict[Any, Any]:
     """The bounds of these symbols' expressions, and of the symbols in them."""
+    from torch.utils._sympy.value_ranges import bound_sympy
+
     found = {}
     for number in numbers:
         expression = number.node.expr
-        for part in [*expression.free_symbols, *([expression] if as_line(expression) else [])]:
-            found[part] = environment.var_to_range[part] if part.is_Symbol else environment.bound_sympy(part)
+        found |= {symbol: bounds_of(environment, symbol) for symbol in expression.free_symbols}
+        if as_line(expression):
+            found[expression] = bound_sympy(expression, found)
     return found | {symbol: bounds for symbol, bounds in environment.var_to_range.items() if str(symbol)[0] == "u"}

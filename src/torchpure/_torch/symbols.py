@@ -73,10 +73,19 @@ def surely_same_shape(first: tuple[Size, ...], second: tuple[Size, ...]) -> bool
     return len(first) == len(second) and all(map(surely_equal, first, second))
 
 
-def new_environment(**options: Any) -> Any:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+def new_environment() -> Any:
+    from torchpure._torch.environment import Environment
 
-    return ShapeEnv(**options)
+    return Environment()
+
+
+def generic_example_of(size: Size) -> float:
+    """For ranking strides. A size of 1 in the example would hide a difference, and one that depends on data is large."""
+    if isinstance(size, int):
+        return size
+    examples = size.node.shape_env.backed_var_to_val
+    expression = size.node._expr
+    return int(expression.xreplace({symbol: max(examples.get(symbol, 64), 2) for symbol in expression.free_symbols}))
 
 
 def take_new_symbols(environment: Any, result: Any) -> dict[Any, tuple[Any, ...]]:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from torchpure._torch import tensors
-from torchpure._torch.symbols import Size, example_of, guarded, key_of, simplified, surely_equal, surely_same_shape
+from torchpure._torch.symbols import Size, generic_example_of, guarded, key_of, simplified, surely_equal, surely_same_shape
 
 _interned: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
 
@@ -93,8 +93,7 @@ class Layout:
     @cached_property
     def order(self) -> tuple[int, ...]:
         """The dimensions from the widest stride to the narrowest. Those of size 1 stay where they are."""
-        # A stride that depends on data is a product of sizes, so it is wider than any stride beside it.
-        examples = [math.inf if (example := example_of(stride)) is None else example for stride in self.strides]
+        examples = list(map(generic_example_of, self.strides))
         ranked = iter(sorted(self.long_dims, key=lambda dim: -examples[dim]))
         return tuple(next(ranked) if dim in self.long_dims else dim for dim in range(len(self.shape)))
 
