@@ -2,7 +2,8 @@
 
 from torchpure.errors import CaptureError, GuardError
 from torchpure.exporting import export
+from torchpure.inspection.check import Report, check
 from torchpure.live import functionalize
 from torchpure.program import Program, capture
 
-__all__ = ["CaptureError", "GuardError", "Program", "capture", "export", "functionalize"]
+__all__ = ["CaptureError", "GuardError", "Program", "Report", "capture", "check", "export", "functionalize"]

@@ -1,0 +1,29 @@
+"""Makes a tensor again elsewhere, and takes back what autograd attached to one."""
+
+from typing import Any
+
+import torch
+
+plain_functions = torch._C.DisableTorchFunction
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def replay_view(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor | None:
+    """The same view of another base, if that has the layout of its own."""
+    replayed: torch.Tensor | None = view._view_func(base)  # type: ignore[attr-defined]
+    return replayed
+
+
+def as_kind(kind: type, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if kind is torch.Tensor else torch.Tensor._make_subclass(kind, tensor)
+
+
+def saved_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    return [dict(getattr(tensor, name) or {}) for name in _HOOK_TABLES]
+
+
+def restore_hooks(tensor: torch.Tensor, saved: list[dict[int, Any]]) -> None:
+    for name, hooks in zip(_HOOK_TABLES, saved):
+        if (table := getattr(tensor, name)) is not None:
+            table.clear()
+            table.update(hooks)

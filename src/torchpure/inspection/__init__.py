@@ -1,0 +1,1 @@
+"""Shows what a program does, and checks it against eager."""
