@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import sympy
+import torch
 from torch._dynamo.source import ConstantSource
 from torch.export import dynamic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -36,7 +38,9 @@ class Environment(ShapeEnv):
     def new_size(self, name: str, example: int, low: int, high: int | None, may_be_zero: bool = False) -> Any:
         source = ConstantSource(f"{name}_{len(self.var_to_range)}")
         positive = None if may_be_zero else True
-        symbol = self.create_symbol(example, source, DimDynamic.DYNAMIC, None, positive, do_not_specialize_zero_one=True)
+        symbol = self.create_symbol(
+            example, source, DimDynamic.DYNAMIC, None, positive, do_not_specialize_zero_one=True
+        )
         self.var_to_range[symbol] = ValueRanges(-int_oo if low < 0 else low, int_oo if high is None else high)
         return self.create_symintnode(symbol, hint=example)
 
@@ -74,13 +78,33 @@ class Environment(ShapeEnv):
     @contextmanager
     def pretending(self, values: dict[Any, Any]) -> Iterator[None]:
         """User code gets its answers from these values, and nothing new may be assumed."""
-        self._pretended, self._error_on_new_guards = values, True
-        try:
-            yield
-        finally:
-            self._pretended, self._error_on_new_guards = None, False
+        with _PRETENDING:
+            comparisons = {name: getattr(torch.SymInt, name) for name in _COMPARISONS}
+            self._pretended, self._error_on_new_guards = values, True
+            for name, compare in comparisons.items():
+                setattr(torch.SymInt, name, self._answering_at_once(compare))
+            try:
+                yield
+            finally:
+                self._pretended, self._error_on_new_guards = None, False
+                for name, compare in comparisons.items():
+                    setattr(torch.SymInt, name, compare)
+
+    def _answering_at_once(self, compare: Any) -> Any:
+        """`size > 1 and other` would hand on a false SymBool, where an integer gives a bool."""
+
+        def answer(size: Any, other: Any) -> Any:
+            result = compare(size, other)
+            ours = isinstance(result, torch.SymBool) and getattr(result.node, "shape_env", None) is self
+            if ours and result.node.hint is not None and not is_machinery(sys._getframe(1).f_code.co_filename):
+                return bool(result.node._expr.xreplace(self._pretended))
+            return result
+
+        return answer
 
 
+_PRETENDING = threading.RLock()
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _SYMBOL_MODULES = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.recording")
 
 

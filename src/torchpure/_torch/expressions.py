@@ -118,7 +118,9 @@ def assumptions(environment: Any, known: set[str]) -> list[tuple[Any, str]]:
         if bounds.is_int:
             others += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
             others += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-    found = dict.fromkeys([*found, *others, *deferred_assertions(environment)], "") | found
+    found = (
+        dict.fromkeys([*others, *found, *deferred_assertions(environment)], "") | found
+    )  # Bounds keep off division by 0.
     return [(condition, line) for condition, line in found.items() if set(map(str, condition.free_symbols)) <= known]
 
 

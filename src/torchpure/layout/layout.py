@@ -11,7 +11,15 @@ from weakref import WeakValueDictionary
 import torch
 
 from torchpure._torch import tensors
-from torchpure._torch.symbols import Size, generic_example_of, guarded, key_of, simplified, surely_equal, surely_same_shape
+from torchpure._torch.symbols import (
+    Size,
+    generic_example_of,
+    guarded,
+    key_of,
+    simplified,
+    surely_equal,
+    surely_same_shape,
+)
 
 _interned: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
 

@@ -148,7 +148,7 @@ class _Epilogue:
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
             value = self.replay(handle)
             if self.lowering.has_own_history(handle):
-                if handle.family.leaf:
+                if handle.family.leaf and handle.family is not storage.origin.family:
                     return self.step(torch.Tensor.requires_grad_, value, like=handle)  # type: ignore[no-any-return]
                 return self.step(gradient_rules.graft, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
             return value
@@ -209,6 +209,8 @@ class _Epilogue:
         for handle, given in zip(self.trace.inputs, self.given):
             if handle.storage.facts.grown_from is not None:
                 self.step(handover.grow, given, handle.storage.capacity)
+        for hook, handle, closure in self.lowering.outside_hooks:
+            self.step(hook, self.replayed[handle], [self.receive(self.outputs.add(value)) for value in closure])
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=lambda write: write.target.storage.facts.tracked_write):
             self.write_back(write)

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, map_variables, variables_in
+from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import call_on_copies, run_on_copies
 from torchpure.purify import views
@@ -30,6 +32,7 @@ class GradientLowering(Lowering):
         """`wanted` says which inputs a gradient may flow to."""
         super().__init__(trace, accesses)
         self.wanted = wanted
+        self.hooked: set[Handle] = set()
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
 
@@ -152,7 +155,23 @@ class GradientLowering(Lowering):
         else:
             super().lower_view(call)
 
+    def _is_outside_hook(self, call: Call) -> bool:
+        """A hook on an input must also see the uses that the caller makes of it, so the epilogue registers it."""
+        handle = call.args[0]
+        self.hooked.add(handle)
+        if handle.storage.space is None:
+            return False
+        if any(member.storage.facts.written for member in self.memories[handle.storage].members):
+            cause = (
+                "The program puts a hook on an argument whose memory it also writes, and that gradient cannot be had."
+            )
+            raise CaptureError(f"{located(cause, call.origin)}\nRegister the hook outside, or on a clone.")
+        return handle is handle.storage.origin
+
     def lower_rule(self, call: Call) -> None:
+        if isinstance(call.op, gradient_rules.Hook) and self._is_outside_hook(call):
+            self.outside_hooks.append((call.op, call.args[0], map_variables(call.args[1], self.read)))
+            return
         args = map_variables(call.args, self.read)
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
@@ -174,8 +193,11 @@ class GradientLowering(Lowering):
 
     def has_own_history(self, handle: Handle) -> bool:
         """Whether replaying the handle's views on its base would lose part of its gradient."""
-        memory = self.memories.get(handle.storage)
-        return memory is not None and handle.family in memory.logs and handle.family is not handle.storage.origin.family
+        memory, step = self.memories.get(handle.storage), handle
+        while step.parent is not None and step not in self.hooked:
+            step = step.parent
+        own_family = memory is not None and handle.family in memory.logs
+        return step.parent is not None or (own_family and handle.family is not handle.storage.origin.family)
 
 
 def _packed(value: Value) -> Any:

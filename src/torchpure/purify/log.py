@@ -129,7 +129,7 @@ class Log:
         parent = place.parent
         assert parent is not None
         if place.op in views.SCATTERS:
-            return views.SCATTERS[place.op](self.builder, read_old(parent), value, *place.args)
+            return views.scatter(self.builder, place.op, read_old(parent), value, place.args)
         return views.undo_view(self.builder, place.op, value, place.args, parent.shape, parent.dtype)
 
     # Values in a box have the frame's dimensions, in the frame's order

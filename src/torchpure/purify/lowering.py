@@ -35,6 +35,8 @@ class Lowering:
         """Each handle on a storage that is only read through ordinary views, and the first handle of the others."""
         self.memories: dict[Storage, Memory] = {}
         self.position = 0
+        self.outside_hooks: list[tuple[Any, Handle, list[Value]]] = []
+        """Each with the input that it is on, and the values that it closes over."""
 
     def run(self) -> None:
         self._declare_inputs()

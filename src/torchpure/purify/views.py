@@ -87,6 +87,18 @@ def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any,
     return result
 
 
+def scatter(builder: Builder, op: OpOverload, old: Value, new: Value, args: Sequence[Any]) -> Value:
+    """The parent's value once a view of a part of it is written."""
+    layout = old.layout
+    if not (layout.dtype.is_complex and (old.differentiable or new.differentiable)) or op is aten.as_strided.default:
+        return SCATTERS[op](builder, old, new, *args)
+    # The scatter operators have no derivative for complex numbers.
+    numbers = builder.call(aten.arange.default, layout.count, dtype=torch.int64, device=layout.device)
+    indices = builder.call(op, builder.reshape(numbers, layout.shape), *args)
+    flat = builder.call(aten.index_put.default, builder.reshape(old, [layout.count]), [indices], new)
+    return builder.reshape(flat, layout.shape)
+
+
 SCATTERS: dict[OpOverload, Callable[..., Value]] = {
     aten.select.int: lambda builder, *args: builder.call(aten.select_scatter.default, *args),
     aten.diagonal.default: lambda builder, *args: builder.call(aten.diagonal_scatter.default, *args),

@@ -40,7 +40,11 @@ def _from_collection(arguments: Arguments, collection: ShapesCollection) -> dict
         found[name] = _by_dimension(name, collection[leaf]) if isinstance(leaf, torch.Tensor) else collection[leaf]
     if len(collection) > len({id(leaf) for leaf in arguments.leaves}) + len(wrapped) or count > len(collection):
         raise ValueError("dynamic_shapes gives a shape to a tensor that is not among the arguments")
-    arguments.values = pytree.tree_map_only(IntegerWrapper, lambda wrapper: wrapper.val, arguments.values) if wrapped else arguments.values
+    arguments.values = (
+        pytree.tree_map_only(IntegerWrapper, lambda wrapper: wrapper.val, arguments.values)
+        if wrapped
+        else arguments.values
+    )
     return {name: declared for name, declared in found.items() if declared != {}}
 
 
@@ -60,14 +64,18 @@ def _by_argument(arguments: Arguments, dynamic_shapes: Any) -> list[Any]:
     if isinstance(dynamic_shapes, tuple | list):
         # One entry for each parameter that was given, or else one for each argument.
         bound = list(arguments.signature.bind(*(pair := arguments.split(arguments.values))[0], **pair[1]).arguments)
-        if len(dynamic_shapes) == len(bound) and (len(bound) != len(arguments.names) or _is_nested(dynamic_shapes, bound, star, stars)):
+        if len(dynamic_shapes) == len(bound) and (
+            len(bound) != len(arguments.names) or _is_nested(dynamic_shapes, bound, star, stars)
+        ):
             dynamic_shapes = dict(zip(bound, dynamic_shapes))
         elif len(dynamic_shapes) == len(arguments.names):
             return list(dynamic_shapes)
         else:
             raise ValueError(f"dynamic_shapes has {len(dynamic_shapes)} entries, for the arguments {arguments.names}")
     if not isinstance(dynamic_shapes, dict):
-        raise TypeError(f"dynamic_shapes must be a dict, tuple or ShapesCollection, not {type(dynamic_shapes).__name__}")
+        raise TypeError(
+            f"dynamic_shapes must be a dict, tuple or ShapesCollection, not {type(dynamic_shapes).__name__}"
+        )
     named = dict(dynamic_shapes)
     if stars not in arguments.names:
         named |= named.pop(stars, None) or {}
@@ -107,7 +115,9 @@ def _match(structure: Structure, declared: Any) -> Iterator[tuple[str, Any]]:
         case Instance(name=name):
             leaves, entries = list(_leaves(structure)), list(_entries(declared))
             if len(leaves) != len(entries):
-                raise ValueError(f"dynamic_shapes for `{name}` must have one entry for each of {[x.name for x in leaves]}")
+                raise ValueError(
+                    f"dynamic_shapes for `{name}` must have one entry for each of {[x.name for x in leaves]}"
+                )
             for leaf, entry in zip(leaves, entries):
                 yield from _match(leaf, entry)
 
@@ -137,7 +147,9 @@ def _entries(declared: Any) -> Iterator[Any]:
 
 def _by_dimension(name: str, declared: Any) -> dict[int, Any]:
     if declared is not None and not isinstance(declared, dict | tuple | list):
-        raise ValueError(f"dynamic_shapes for the tensor `{name}` must be a dict or tuple by dimension, not {declared!r}")
+        raise ValueError(
+            f"dynamic_shapes for the tensor `{name}` must be a dict or tuple by dimension, not {declared!r}"
+        )
     pairs = declared.items() if isinstance(declared, dict) else enumerate(declared or ())
     return {dim: _checked(name, entry) for dim, entry in pairs if entry is not None}
 

@@ -170,9 +170,13 @@ def _symbol(declared: Declared) -> Any:
 
 def _pinned(environment: Environment, declared: Declared) -> CaptureError:
     symbol = _symbol(declared)
-    related = {symbol} | {s for guard in environment.guards if symbol in guard.expr.free_symbols for s in guard.expr.free_symbols}
+    related = {symbol} | {
+        s for guard in environment.guards if symbol in guard.expr.free_symbols for s in guard.expr.free_symbols
+    }
     frames = [frame for guard, frame in environment.lines.items() if guard.free_symbols & related]
-    cause = f"{declared.name} is declared dynamic, but the program works only where it is {expression_of(declared.size)}."
+    cause = (
+        f"{declared.name} is declared dynamic, but the program works only where it is {expression_of(declared.size)}."
+    )
     return CaptureError(
         f"{located(cause, Origin(None, tuple(frames[-1:])))}\n"
         f"Declare it as Dim.STATIC or Dim.AUTO, or keep that line from turning the size into a Python number."

@@ -54,7 +54,7 @@ def _other_view(trace: Trace, values: dict[Any, Any], sizes: dict[Any, int]) -> 
 
     seen: set[Hashable] = set()
     for call in trace.nodes:
-        if not isinstance(call.op, OpOverload) or facts_of(call.op).name not in _CLAMPING or not call.args[0].layout.symbolic:
+        if not isinstance(call.op, OpOverload) or facts_of(call.op).name not in _CLAMPING:
             continue
         key = call.op, call.args[0].layout, *map(key_of, items_in(call.args, (int, *SYMBOLIC)))
         if key not in seen and _mentions([call.args[0].layout.shape, call.args], sizes):
@@ -95,7 +95,10 @@ def _other_alias(recording: Recording, sizes: dict[Any, int]) -> Reason | None:
 def _other_branch(tracer: Tracer, recording: Recording, values: dict[Any, Any]) -> Reason | None:
     """Runs the function again with the other answers. Many branches on a size of 1 change nothing."""
     environment: Environment = recording.trace.shapes.environment
-    if all(question.xreplace(values) == answer or not question.free_symbols <= values.keys() for question, answer in environment.decisions.items()):
+    if all(
+        question.xreplace(values) == answer or not question.free_symbols <= values.keys()
+        for question, answer in environment.decisions.items()
+    ):
         return None
     prints = Fingerprints()
 
@@ -112,4 +115,11 @@ def _other_branch(tracer: Tracer, recording: Recording, values: dict[Any, Any]) 
     if fingerprint(other) == fingerprint(recording):
         return None
     pairs = zip(recording.trace.nodes, other.trace.nodes)
-    return "Python takes another branch", next((a.origin for a, b in pairs if a.op is not b.op or a.origin and b.origin and a.origin.frames != b.origin.frames), None)
+    return "Python takes another branch", next(
+        (
+            a.origin
+            for a, b in pairs
+            if a.op is not b.op or (a.origin and b.origin and a.origin.frames != b.origin.frames)
+        ),
+        None,
+    )

@@ -1,0 +1,1 @@
+"""Random programs of views and writes, run against eager."""
