@@ -1,0 +1,37 @@
+"""PyTorch's higher-order operators, and the symbols that stand for what their bodies decide."""
+
+from typing import Any
+
+import torch
+from torch._higher_order_ops.cond import cond_op as cond
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch._higher_order_ops.map import map_impl
+from torch._higher_order_ops.scan import scan_op as scan
+from torch._higher_order_ops.while_loop import while_loop_op as while_loop
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
+
+__all__ = ["cond", "current_dispatch_mode", "flex_attention", "map_impl", "scan", "while_loop"]
+
+Path = tuple[Any, ...]
+
+
+def new_integer(environment: Any, *, size: bool = False) -> torch.SymInt:
+    """A symbol that no example gives a value to."""
+    with environment.ignore_fresh_unbacked_symbols():
+        number: torch.SymInt = environment.create_unbacked_symint()
+    if size:
+        environment.constrain_symbol_range(number.node.expr, compiler_min=0, compiler_max=2**63 - 1)
+    return number
+
+
+def path_to(position: int, dim: int | None = None) -> Path:
+    """From a call's results to one of them, or to one of its sizes."""
+    from torch.fx.experimental.symbolic_shapes import CallMethodKey
+
+    item = (pytree.SequenceKey(position),)
+    return item if dim is None else (*item, CallMethodKey("size"), pytree.SequenceKey(dim))
+
+
+def symbols_in(numbers: Any) -> set[Any]:
+    return {symbol for number in numbers if not number.node.is_nested_int() for symbol in number.node.expr.free_symbols}

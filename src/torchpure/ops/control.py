@@ -1,0 +1,74 @@
+"""Control flow in plain Python, with the signatures of PyTorch's operators. Autograd sees through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchpure._torch import higher_order, patches, pytree
+from torchpure._torch.dispatch import forward_mode_is_active, transforms_are_active
+
+Function = Callable[..., Any]
+
+
+def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def while_loop(test: Function, body: Function, carried: Sequence[Any], shared: Sequence[Any], **_: Any) -> Any:
+    if not test(*carried, *shared):
+        return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in carried)
+    while True:
+        result = body(*carried, *shared)
+        carried = pytree.tree_leaves(result)
+        if not test(*carried, *shared):
+            return result
+
+
+def scan(body: Function, carried: Sequence[Any], tensors: Sequence[Any], shared: Sequence[Any], **_: Any) -> Any:
+    steps = []
+    for index in range(tensors[0].shape[0]):
+        items, spec = pytree.tree_flatten(body(*carried, *(tensor[index] for tensor in tensors), *shared))
+        carried = items[: len(carried)]
+        # A later iteration may write what this one returned.
+        steps.append([None if item is None else item.clone() for item in items[len(carried) :]])
+    stacks = [None if column[0] is None else torch.stack(column) for column in zip(*steps)]
+    return pytree.tree_unflatten([*carried, *stacks], spec)
+
+
+def map_rows(body: Function, tensors: Sequence[Any], shared: Sequence[Any]) -> Any:
+    return scan(body, (), tensors, shared)
+
+
+PLAIN: dict[Any, Function] = {
+    higher_order.cond: cond,
+    higher_order.while_loop: while_loop,
+    higher_order.scan: scan,
+    higher_order.map_impl: map_rows,
+}
+
+
+def differentiable(op: Any, *args: Any) -> Any:
+    """An operator on pure bodies. Under a capture there are no values to branch on, so it stays whole."""
+    return (PLAIN[op] if patches.current_listener() is None else op)(*args)
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.operands = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors[count:]]
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in context.operands)
+        return None, *gradients, *zeros
+
+
+def joined(results: list[torch.Tensor], operands: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """PyTorch's operators give a gradient of zero to an operand that the bodies that ran did not use."""
+    if transforms_are_active() or forward_mode_is_active() or patches.current_listener() is not None:
+        return results
+    return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return]

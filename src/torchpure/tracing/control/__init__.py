@@ -1,0 +1,1 @@
+"""Records operators that take functions: branches, loops and attention."""

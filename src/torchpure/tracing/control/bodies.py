@@ -1,0 +1,203 @@
+"""Records a function as the body of an operator.
+
+The body runs under the recorder of the program around it, so its closures and views need no special care. Its calls are
+then cut out of the trace, and whatever they use from outside becomes an operand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchpure._torch import HigherOrderOperator, pytree
+from torchpure._torch.dispatch import no_function_modes
+from torchpure.ir.graph import Graph, Value, items_in, map_nest, variables_in
+from torchpure.layout.layout import Layout
+from torchpure.tracing.snapshot import Snapshot
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.structure import Flattener, Structure
+from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.trace import Call, Handle, Storage, is_differentiable
+from torchpure.tracing.values import KnownValues
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+Function = Callable[..., Any]
+
+
+@dataclass
+class Parts:
+    """Some values, taken apart into handles and numbers."""
+
+    structure: Structure
+    leaves: list[Any]
+    names: list[str]
+
+    @staticmethod
+    def of(recorder: Recorder, values: Sequence[Any]) -> Parts:
+        def special(value: Any, name: str) -> Structure | None:
+            return take_apart(recorder.swap(value), name, flatten) if isinstance(value, torch.Tensor) else None
+
+        flatten = Flattener(special, varies=is_item)
+        with no_function_modes():
+            structure = flatten(list(values), "")
+        return Parts(structure, map_nest(flatten.leaves, torch.Tensor, recorder.handle_of), flatten.names)
+
+    def rebuilt(self, recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
+        """The same structure around other leaves, with a stand-in for each handle."""
+        with no_function_modes():
+            return list(self.structure.build(iter(map_nest(leaves, Handle, recorder.standin_for)), ()))
+
+
+def is_item(name: str) -> bool:
+    """Whether a leaf of `Parts` is one of the values itself, and not something inside one."""
+    return "." not in name
+
+
+@dataclass(eq=False)
+class Body(Graph):
+    """Its inputs are its parameters, then what the operator's bodies use from outside."""
+
+    nodes: list[Call] = field(default_factory=list)  # type: ignore[assignment]
+    carried: int = 0
+    """How many of the first inputs, and of the first outputs, go from one iteration to the next."""
+    rows: int = 0
+    """How many inputs after those are rows of the tensors that the loop runs over."""
+    written: list[Handle] = field(default_factory=list)
+    """On memory that the body did not make."""
+    unwritten: dict[Storage, int] = field(default_factory=dict)
+    """Memory that a result may or may not share, with its count of writes, which must not grow."""
+
+
+@dataclass
+class Recorded:
+    body: Body
+    result: Parts
+    """Of the items of the function's result."""
+    spec: Any
+    """How those items nest."""
+    made: set[Storage]
+    used: list[torch.Tensor]
+    """The tensors that the function met."""
+
+    def is_fresh(self, output: Handle, among: Sequence[Any]) -> bool:
+        """Whether an output has memory of its own."""
+        return output.storage in self.made and sum(h.storage is output.storage for h in variables_in(among)) == 1
+
+
+class _Watcher(TorchFunctionMode):
+    """Notes each tensor that a body meets, with the handle that it had then."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.met: dict[int, tuple[torch.Tensor, Handle | None]] = {}
+
+    def note(self, values: Any) -> None:
+        for tensor in map(self.recorder.swap, items_in(values, torch.Tensor)):
+            self.met.setdefault(id(tensor), (tensor, tensor.handle if isinstance(tensor, StandIn) else None))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torchpure.tracing import higher_order
+
+        kwargs = kwargs or {}
+        with no_function_modes():
+            self.note([args, list(kwargs.values())])
+        if not isinstance(function, HigherOrderOperator):
+            return function(*args, **kwargs)
+        with self:  # What an inner body meets, this one meets.
+            return higher_order.record(self.recorder, function, self.recorder.swap(args), kwargs)
+
+
+def record_body(
+    recorder: Recorder, function: Function, args: Sequence[Any], parameters: Sequence[Any] = ()
+) -> Recorded:
+    """`parameters` are the handles and symbols, among the arguments, that the operator itself supplies."""
+    trace, start, watcher = recorder.trace, len(recorder.trace.nodes), _Watcher(recorder)
+    state = Snapshot([("", function), ("operands", tuple(args))])
+    standins_before, known = len(recorder.made or ()), recorder.known_values
+    # In a loop, what was a constant before it may be none by the second iteration.
+    recorder.known_values = KnownValues(recorder, assume_branches=False)
+    recorder.known_values.constants.nodes_done = start
+    try:
+        with watcher:
+            items, spec = pytree.tree_flatten(function(*args))
+        with no_function_modes():
+            watcher.note(items)
+        result = Parts.of(recorder, items)
+    finally:
+        calls, trace.nodes[start:] = trace.nodes[start:], []
+        recorder.known_values = known
+        del (recorder.made or [])[standins_before:]
+        state.undo(changes := state.changes())
+    if changes:
+        raise recorder.refusal(
+            f"The body of a branch or loop assigns `{changes[0].name}`, and a graph cannot tell how often it runs.",
+            "Return the value from the body, or write into a tensor with `copy_`.",
+        )
+    made = {handle.storage for call in calls for handle in call.results if handle is handle.storage.origin}
+    own = made | {handle.storage for handle in variables_in(parameters)}
+    defined = {handle for call in calls for handle in call.results}
+    for tensor, handle in watcher.met.values():
+        if handle is not None and handle not in defined and handle.storage not in own:
+            _check_unmoved(recorder, handle, tensor)
+    written = list(dict.fromkeys(handle for call in calls for handle in call.written))
+    for storage in {handle.storage for handle in written}:
+        noted = storage.noting()
+        noted.first_write, noted.last_write = min(noted.first_write, start), min(noted.last_write, start)
+        noted.last_write = -1 if storage in own else noted.last_write
+    body = Body(list(parameters), calls, list(result.leaves), written=[h for h in written if h.storage not in made])
+    return Recorded(body, result, spec, made, [tensor for tensor, _ in watcher.met.values()])
+
+
+def _check_unmoved(recorder: Recorder, before: Handle, tensor: torch.Tensor) -> None:
+    if recorder.handle_of(tensor) is not before:
+        raise recorder.refusal(
+            "The body of a branch or loop changes the shape, strides or autograd flags of a tensor from outside it.",
+            "Use the out-of-place operator, such as `t()` for `t_()`.",
+        )
+
+
+def _free_values(recorded: Recorded) -> Iterable[Value]:
+    body = recorded.body
+    own = recorded.made | {handle.storage for handle in variables_in(body.inputs)}
+    defined = {handle for call in body.nodes for handle in call.results}
+    for value in [*(operand for call in body.nodes for operand in call.operands), *variables_in(body.outputs)]:
+        if value not in defined and getattr(value, "storage", None) not in own:
+            yield value
+
+
+def close_over(*recordings: Recorded) -> list[Value]:
+    """Gives the bodies of one operator, as further inputs, all that any of them uses from outside."""
+    free = list(dict.fromkeys(value for recorded in recordings for value in _free_values(recorded)))
+    for recorded in recordings:
+        recorded.body.inputs += free
+    return free
+
+
+def new_handle(recorder: Recorder, layout: Layout, sources: Sequence[Any]) -> Handle:
+    """For a parameter or result that is computed from the sources. It is dense, and in the layout's order if it can be."""
+    handles = [source for source in sources if isinstance(source, Handle)]
+    requires_grad = not recorder.autograd and is_differentiable(layout.dtype) and recorder.carries_gradient(handles)
+    strides = layout.strides if layout.dense else None
+    return Handle.new(Layout.make(layout.dtype, layout.device, layout.shape, strides), 0, None, requires_grad)
+
+
+def add_call(recorder: Recorder, op: Any, args: Sequence[Any], results: list[Any], bindings: Any = None) -> Call:
+    """Adds the operator to the trace, with the writes and effects of the bodies among its arguments."""
+    call, bodies = recorder.add(op, args, {}), items_in(args, Body)
+    own = {handle.storage for body in bodies for handle in variables_in(body.inputs[: body.carried + body.rows])}
+    call.result, call.bindings = results, bindings or None
+    call.written = [handle for body in bodies for handle in body.written if handle.storage not in own]
+    call.effect = any(inner.effect for body in bodies for inner in body.nodes)
+    return call
+
+
+def forbid_writes(body: Body, handles: Iterable[Handle]) -> None:
+    """For a result that the graph copies, though in Python it might share memory with the others."""
+    body.unwritten.update((handle.storage, len(handle.storage.facts.written)) for handle in handles)
