@@ -1,9 +1,9 @@
 """Turns PyTorch programs, with their in-place writes, views and subclasses, into pure graphs."""
 
 from torchpure.errors import CaptureError, GuardError
-from torchpure.exporting import export
+from torchpure.exporting import export, to_onnx
 from torchpure.inspection.check import Report, check
 from torchpure.live import functionalize
 from torchpure.program import Program, capture
 
-__all__ = ["CaptureError", "GuardError", "Program", "Report", "capture", "check", "export", "functionalize"]
+__all__ = ["CaptureError", "GuardError", "Program", "Report", "capture", "check", "export", "functionalize", "to_onnx"]

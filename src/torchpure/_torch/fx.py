@@ -22,6 +22,16 @@ def is_reserved(name: str) -> bool:
     return name in torch.fx.graph._illegal_names or name == "self"
 
 
+class GraphModule(_LazyGraphModule):
+    """Under the usual name, since that is printed. The base would run a module's hooks twice in its first call."""
+
+    def _lazy_forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.real_recompile()
+        return self.forward(*args, **kwargs)
+
+    forward = _lazy_forward
+
+
 def lazy_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:
     """Its code is generated when it is first run or shown."""
-    return _LazyGraphModule(attributes, graph)
+    return GraphModule(attributes, graph)

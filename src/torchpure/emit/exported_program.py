@@ -23,14 +23,12 @@ from torch.export.graph_signature import (
 )
 
 from torchpure._torch import pytree
-from torchpure._torch.export import exported_program
-from torchpure._torch.modules import is_persistent
-from torchpure.emit.flat_form import Slot
+from torchpure._torch.dispatch import undisturbed
+from torchpure._torch.export import exported_program, is_module_attribute
+from torchpure.emit.flat_form import Flat
 from torchpure.emit.fx import FxBuilder, Metadata
 from torchpure.ir.graph import Graph, Value
 from torchpure.layout.layout import Layout
-from torchpure.tracing.structure import Flattener
-from torchpure.tracing.subclasses import take_apart
 
 _PREFIXES = {InputKind.PARAMETER: "p_", InputKind.BUFFER: "b_", InputKind.CONSTANT_TENSOR: "c_"}
 _MUTATIONS = {
@@ -50,42 +48,41 @@ class Member:
     tensor: torch.Tensor
     persistent: bool | None = None
     value: Value | None = None
+    """Its input of the graph, if it has one."""
+
+    def promote(self) -> None:
+        """A constant becomes a buffer that stays out of the state dict."""
+        if self.kind is InputKind.CONSTANT_TENSOR:
+            self.kind, self.persistent = InputKind.BUFFER, False
 
 
-def members_of(module: torch.nn.Module) -> tuple[list[Member], dict[tuple[int, int], Member]]:
-    """Every parameter and buffer under each of its names, and the first member by its tensor's id and its part."""
-    members: list[Member] = []
-    first: dict[tuple[int, int], Member] = {}
-    for path, owner in module.named_modules(remove_duplicate=False):
-        tables = [(InputKind.PARAMETER, owner.named_parameters), (InputKind.BUFFER, owner.named_buffers)]
-        for kind, named in tables:
-            for name, tensor in named(recurse=False, remove_duplicate=False):
-                flatten = Flattener()
-                take_apart(tensor, f"{path}.{name}" if path else name, flatten)
-                parts = [pair for pair in zip(flatten.names, flatten.leaves) if isinstance(pair[1], torch.Tensor)]
-                for index, (full_name, part) in enumerate(parts):
-                    if kind is InputKind.PARAMETER and not isinstance(part, torch.nn.Parameter):
-                        part = torch.nn.Parameter(part.detach(), requires_grad=False)
-                    persistent = is_persistent(owner, name) if kind is InputKind.BUFFER else None
-                    members.append(Member(full_name, kind, part, persistent))
-                    first.setdefault((id(tensor), index), members[-1])
-    return members, first
+class AttributeNames:
+    """Dotted paths for tensors in a module. None is another's parent."""
 
+    def __init__(self) -> None:
+        self._tensors: set[str] = set()
+        self._modules: set[str] = set()
 
-def attribute_name(wanted: str, taken: set[str]) -> str:
-    """A dotted name that can be a module's attribute, and is neither a parent nor a child of another tensor's."""
-    name = re.sub(r"[^0-9a-zA-Z_.]", "_", wanted).strip(".") or "tensor"
-    parts = name.split(".")
-    if any(".".join(parts[:end]) in taken for end in range(1, len(parts))) or any(
-        not part or hasattr(torch.fx.GraphModule, part) for part in parts
-    ):
-        name = name.replace(".", "_") + "_"
-    stem, count = name, 0
-    while name in taken or any(other.startswith(f"{name}.") for other in taken):
-        count += 1
-        name = f"{stem}_{count}"
-    taken.add(name)
-    return name
+    def reserve_module(self, path: str) -> None:
+        while path and path not in self._modules:
+            self._modules.add(path)
+            path = path.rpartition(".")[0]
+
+    def reserve(self, path: str) -> None:
+        self._tensors.add(path)
+        self.reserve_module(path.rpartition(".")[0])
+
+    def fresh(self, wanted: str) -> str:
+        path = ""
+        steps = re.findall(r"[^.]+", re.sub(r"[^0-9a-zA-Z_.]", "_", wanted)) or ["tensor"]
+        for remaining, step in zip(reversed(range(len(steps))), steps):
+            stem = path = f"{path}.{step}".removeprefix(".") + ("_" if is_module_attribute(step) else "")
+            count = 0
+            while path in self._tensors or (not remaining and path in self._modules):
+                count += 1
+                path = f"{stem}_{count}"
+        self.reserve(path)
+        return path
 
 
 @dataclass
@@ -93,58 +90,72 @@ class Interface:
     """How the graph's inputs and outputs appear to a caller."""
 
     members: list[Member]
-    arguments: list[tuple[Slot, Any]]
-    """Each leaf of the arguments, with its input of the graph unless it is a constant."""
+    attribute_names: AttributeNames
+    arguments: Flat
+    argument_names: list[str]
     written: list[Value]
     """The input that each of the first outputs goes back to."""
-    in_spec: pytree.TreeSpec
-    out_spec: pytree.TreeSpec
-    argument_names: list[str]
-    example: tuple[tuple[Any, ...], dict[str, Any]]
+    results: Flat
+    ranges: dict[Any, Any]
+    """The bounds of the symbols."""
 
 
 def to_exported_program(
-    graph: Graph, interface: Interface, metadata: Metadata, ranges: dict[Any, Any], kind: type[ExportedProgram]
+    graph: Graph, interface: Interface, metadata: Metadata, guards: Sequence[str] = ()
 ) -> ExportedProgram:
-    builder = FxBuilder(metadata)
-    taken = {member.name for member in interface.members}
     constants = [
-        Member(attribute_name(f"lifted_tensor_{index}", taken), InputKind.CONSTANT_TENSOR, tensor, None, value)
+        Member(
+            interface.attribute_names.fresh(f"lifted_tensor_{index}"), InputKind.CONSTANT_TENSOR, tensor, None, value
+        )
         for index, (value, tensor) in enumerate(graph.constants.items())
     ]
     members = sorted(interface.members + constants, key=lambda member: list(_PREFIXES).index(member.kind))
-    # The user's names are given out first, so that nothing else takes them.
-    user_names = [builder.names.fresh(slot.name) for slot, _ in interface.arguments]
-    inputs: dict[Any, InputSpec] = {}
-    for member in members:
-        value = member.value or Value(Layout.of(member.tensor))
-        node = builder.placeholder(builder.names.fresh(_PREFIXES[member.kind] + member.name), value)
-        if member.tensor.requires_grad and member.kind is InputKind.PARAMETER:
-            node.meta["val"].requires_grad = True
-        inputs[value] = InputSpec(member.kind, TensorArgument(node.name), member.name, member.persistent)
-    for name, (slot, variable) in zip(user_names, interface.arguments):
-        node = builder.placeholder(name, variable, slot.constant)
-        argument = ConstantArgument(name, slot.constant) if variable is None else _argument(node)
-        inputs[variable or slot] = InputSpec(InputKind.USER_INPUT, argument, None)
-    module = builder.finish(graph)
-    returned: Sequence[Any] = module.graph.output_node().args[0]  # type: ignore[assignment]
+    with undisturbed(), torch.inference_mode(False):
+        builder = FxBuilder(metadata)
+        inputs = _add_inputs(builder, graph, members, interface)
+        module = builder.finish(graph)
+    returned: Any = module.graph.output_node().args[0]
     outputs = [
         OutputSpec(_MUTATIONS[inputs[value].kind], _argument(node), inputs[value].target or inputs[value].arg.name)
         for value, node in zip(interface.written, returned)
     ]
     outputs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(item), None) for item in returned[len(outputs) :]]
-    call = ModuleCallSignature([], [], interface.in_spec, interface.out_spec, interface.argument_names)
-    paths = [path for path in metadata.paths.values() if path]
+    arguments = interface.arguments
+    call = ModuleCallSignature([], [], arguments.spec, interface.results.spec, interface.argument_names)
+    stored = {member: member.kind is InputKind.PARAMETER or member.persistent for member in members}
     return exported_program(
-        kind,
         module,
         ExportGraphSignature(list(inputs.values()), outputs),
-        state_dict={m.name: m.tensor for m in members if m.kind is InputKind.PARAMETER or m.persistent},
-        constants={m.name: m.tensor for m in members if not (m.kind is InputKind.PARAMETER or m.persistent)},
-        range_constraints=ranges,
-        module_call_graph=[ModuleCallEntry("", call), *(ModuleCallEntry(path, None) for path in paths)],
-        example_inputs=interface.example,
+        [ModuleCallEntry("", call), *(ModuleCallEntry(path, None) for path in metadata.submodule_paths())],
+        guards,
+        state_dict={member.name: member.tensor for member in members if stored[member]},
+        constants={member.name: member.tensor for member in members if not stored[member]},
+        range_constraints=interface.ranges,
+        example_inputs=pytree.tree_unflatten(arguments.example, arguments.spec),
     )
+
+
+def _add_inputs(builder: FxBuilder, graph: Graph, members: list[Member], interface: Interface) -> dict[Any, InputSpec]:
+    slots = interface.arguments.slots
+    variables = [None if slot.index is None else graph.inputs[slot.index] for slot in slots]
+    # The user's names are given out first, so that nothing else takes them. `input` hides a builtin that no graph
+    # calls, but `.module()` renames it and then fails to find it if it is written.
+    names = [
+        "input" if slot.name == "input" and variable not in interface.written else builder.names.fresh(slot.name)
+        for slot, variable in zip(slots, variables)
+    ]
+    inputs: dict[Any, InputSpec] = {}
+    for member in members:
+        value = member.value or Value(Layout.of(member.tensor))
+        node = builder.placeholder(builder.names.fresh(_PREFIXES[member.kind] + member.name), value)
+        if member.tensor.requires_grad:
+            node.meta["val"].requires_grad = True
+        inputs[value] = InputSpec(member.kind, TensorArgument(node.name), member.name, member.persistent)
+    for name, slot, variable in zip(names, slots, variables):
+        node = builder.placeholder(name, variable, slot.constant)
+        argument = ConstantArgument(name, slot.constant) if variable is None else _argument(node)
+        inputs[variable or slot] = InputSpec(InputKind.USER_INPUT, argument, None)
+    return inputs
 
 
 def _argument(item: Any) -> Any:

@@ -24,12 +24,18 @@ class Metadata:
         self.fake_mode = fake_mode
         self.metas: dict[Value, torch.Tensor] = {}
         is_module = isinstance(root, torch.nn.Module)
-        self.paths = {id(module): path for path, module in root.named_modules()} if is_module else {}
-        self.root_stack = {"L__self__": ("", _class_name(type(root)))} if is_module else {}
-        self.stacks: dict[Scope | None, dict[str, tuple[str, str]]] = {None: self.root_stack}
+        self.paths: dict[int, list[str]] = {}
+        """By the module's id. A shared one has several."""
+        for path, module in root.named_modules(remove_duplicate=False) if is_module else ():
+            self.paths.setdefault(id(module), []).append(path)
+        outermost = ("", _class_name(type(root) if is_module else torch.nn.Module))
+        self.stacks: dict[Scope | None, dict[str, tuple[str, str]]] = {None: {"L__self__": outermost}}
         self.calls: dict[str, int] = {}
         self.texts: dict[tuple[Frame, ...], str] = {}
         self.prefixes: dict[Scope | None, str] = {None: ""}
+
+    def submodule_paths(self) -> list[str]:
+        return [path for paths in self.paths.values() for path in paths if path]
 
     def val(self, variable: Value | Number) -> Any:
         if isinstance(variable, Number):
@@ -60,7 +66,10 @@ class Metadata:
     def _stack(self, scope: Scope | None) -> dict[str, tuple[str, str]]:
         if scope not in self.stacks:
             assert scope is not None
-            stack, path = self._stack(scope.parent), self.paths.get(scope.module)
+            stack = self._stack(scope.parent)
+            outer = next(reversed(stack.values()))[0]
+            # `unflatten` needs each module to lie inside its caller. Any other counts as part of the caller.
+            path = next((p for p in self.paths.get(scope.module, ()) if not outer or p.startswith(f"{outer}.")), None)
             if path:
                 # `unflatten` tells a module's second call from its first by this suffix.
                 earlier = self.calls[path] = self.calls.get(path, -1) + 1

@@ -1,0 +1,62 @@
+"""`export` and `to_onnx`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from torch.export import ExportedProgram
+
+from torchpure.emit.adapted import Adapter, adapted
+from torchpure.emit.exported_program import to_exported_program
+from torchpure.emit.fx import Metadata
+from torchpure.exporting.guards import guard_code
+from torchpure.exporting.plan import Plan
+from torchpure.passes.pipeline import Passes
+from torchpure.stages import fake_mode_for, tracer_for
+
+if TYPE_CHECKING:
+    from torch.onnx import ONNXProgram
+
+
+def export(
+    module: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    remove: str = "mutations",
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    assume_branches: bool = False,
+) -> ExportedProgram:
+    """As `torch.export.export(...).run_decompositions(decompositions or {})`, in one trace. See `capture`."""
+    passes = Passes(remove, decompositions)
+    recording = tracer_for(module, args, kwargs, dynamic_shapes, decompositions, assume_branches).record()
+    plan = Plan(module, recording, differentiable=True)
+    graph = passes.apply(plan.graph, recording.trace.shapes)
+    guards = guard_code(recording, plan.interface.arguments.slots)
+    program = to_exported_program(graph, plan.interface, Metadata(fake_mode_for(recording), module), guards)
+    if plan.interface.arguments.differs or plan.interface.results.differs:
+        return adapted(program, Adapter(recording, plan.interface.arguments, plan.interface.results))
+    return program
+
+
+def to_onnx(
+    module: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> ONNXProgram:
+    """As `torch.onnx.export`, but each written buffer or argument is an input, with an output `<name>.next`."""
+    if find_spec("onnxscript") is None:
+        raise ImportError("torchpure.to_onnx needs onnx and onnxscript. Install them: pip install 'torchpure[onnx]'")
+    from torchpure._torch.onnx import announcing_export, with_dims_for_names
+    from torchpure.emit.onnx import to_onnx_program
+
+    with announcing_export():
+        recording = tracer_for(module, args, kwargs, with_dims_for_names(dynamic_shapes), None, False).record()
+    plan = Plan(module, recording, differentiable=False)
+    metadata = Metadata(fake_mode_for(recording), module)
+    return to_onnx_program(plan.graph, recording.trace.shapes, plan.interface, metadata)

@@ -1,0 +1,172 @@
+"""From a recording to a pure graph whose first outputs are copied into its inputs, and the interface around that."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchpure._torch import expressions
+from torchpure.emit.exported_program import Interface, Member
+from torchpure.emit.flat_form import flat_arguments, flat_results
+from torchpure.exporting.limits import check_limits, decline
+from torchpure.exporting.members import Members, parts_of
+from torchpure.ir.graph import Node, Value, items_in
+from torchpure.layout.layout import Layout
+from torchpure.purify.epilogue import Outputs
+from torchpure.purify.gradients import PortableLowering
+from torchpure.purify.sharing import accesses_of
+from torchpure.tracing.holders import Holder
+from torchpure.tracing.recording import Recording
+from torchpure.tracing.structure import Flattener
+from torchpure.tracing.trace import Handle, is_differentiable
+
+aten = torch.ops.aten
+
+
+class Plan:
+    def __init__(self, module: Any, recording: Recording, *, differentiable: bool) -> None:
+        """Unless `differentiable`, the graph is for a runtime that has no backward pass."""
+        self.recording, self.trace = recording, recording.trace
+        self.count = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
+        """How many of the trace's inputs are arguments."""
+        # The next call reads the state again, and a saved program forgets that some of it shared memory.
+        read_at_end = [leaf for leaf in recording.leaves if isinstance(leaf, Handle)] + self.trace.inputs[self.count :]
+        self.accesses = accesses_of(self.trace, read_at_end)
+        check_limits(recording, self.accesses, self.count)
+        wanted = [
+            differentiable and is_differentiable(part.dtype) and (index < self.count or part.requires_grad)
+            for index, part in enumerate(recording.parts)
+        ]
+        self.lowering = PortableLowering(self.trace, self.accesses, wanted)
+        self.lowering.run()
+        self.graph, self.builder = self.lowering.graph, self.lowering.builder
+        self._read_surroundings()
+        self.outputs = Outputs(self.lowering)
+        self.members = Members(module)
+        self.interface = self._interface()
+
+    def _interface(self) -> Interface:
+        recording, trace = self.recording, self.trace
+        arguments, results = flat_arguments(recording), flat_results(recording)
+        written = self._add_outputs([slot.constant if slot.index is None else slot.source for slot in results.slots])
+        sizes = items_in([trace.numbers, [handle.layout.shape for handle in trace.inputs]], torch.SymInt)
+        ranges = expressions.range_constraints(trace.shapes.environment, sizes) if trace.shapes.has_symbols else {}
+        return Interface(
+            self.members.listed, self.members.names, arguments, recording.arguments.names, written, results, ranges
+        )
+
+    def _read_surroundings(self) -> None:
+        """The memory around an input can be no input of its own here, so it is read through that input."""
+        for given, access in zip(self.graph.inputs[:], self.accesses):
+            if (around := access.around) is not None:
+                value = self.lowering.values[around]
+                value.base = given
+                offset = [] if around.offset == access.handle.offset else [around.offset]
+                args = (given, list(around.layout.shape), [1], *offset)
+                self.graph.inputs.remove(value)
+                self.graph.nodes.insert(0, Node(aten.as_strided.default, args, {}, value, None))
+
+    def _add_outputs(self, results: list[Any]) -> list[Value]:
+        """Returns the inputs that the first outputs go back to."""
+        members = dict(self._state())
+        groups = {access.group for access in self.accesses if access.first_write >= 0}
+        last = {
+            value: access.handle
+            for value, access in zip(self.graph.inputs, self.accesses)
+            if access.group in groups and not self._repeats_another(access.handle)
+        }
+        in_place = dict(last)
+        for member, new in self._rebindings():
+            assert member.value is not None
+            members[member.value], last[member.value] = member, new
+            in_place.pop(member.value, None)
+        for value in last.keys() & members.keys():
+            members[value].promote()
+        self.outputs.overwritten.update(last)
+        # The signature tells writes apart by their output, and `.module()` returns the input in that output's place.
+        holders: dict[Value, Handle | None] = {}
+        for given, handle in last.items():
+            value = self._new_contents(given, handle)
+            value = self.builder.call(aten.clone.default, value) if value in holders else value
+            holders[value] = in_place.get(given)
+        self.graph.outputs = [*holders, *(self._result(item, holders) for item in results)]
+        return list(last)
+
+    def _state(self) -> Iterator[tuple[Value, Member]]:
+        parts = (
+            (given.tensor, position, name)
+            for given in self.recording.inputs
+            if not given.is_argument
+            for position, name in enumerate(given.part_names)
+        )
+        for index, place in enumerate(parts, self.count):
+            member = self.members.of(*place, self.recording.parts[index])
+            member.value = self.graph.inputs[index]
+            yield self.graph.inputs[index], member
+
+    def _repeats_another(self, handle: Handle) -> bool:
+        """Nothing can be copied into an expanded tensor. It need not be, if the graph reads its base instead."""
+        if not handle.layout.repeated_dims:
+            return False
+        if self.lowering.memories[handle.storage].root_member is None:
+            cause = "An expanded buffer shares memory with a written one."
+            raise decline(cause, "expand it inside the function", self.trace.nodes[-1])
+        return True
+
+    def _rebindings(self) -> Iterator[tuple[Member, Handle]]:
+        """State that is rebound is stated as a write into the old tensor."""
+        recording = self.recording
+        setup = {(change.holder, change.key): change.value for change in recording.setup}
+        news = dict(zip(recording.leaf_names[recording.result_count :], recording.leaves[recording.result_count :]))
+        sharers = Counter(access.group for access in self.accesses)
+        shared = {value for value, access in zip(self.graph.inputs, self.accesses) if sharers[access.group] > 1}
+        for holder, key, _, name in recording.updates:
+            if not isinstance(holder, Holder):
+                continue
+            olds = Flattener()
+            olds(setup.get((holder, key), holder.get(key)), name)
+            for old, old_name in zip(olds.leaves, olds.names):
+                places = {(id(slot.holder.target), slot.key) for slot in recording.state.slots.get(id(old), ())}
+                for position, (path, part) in enumerate(parts_of(old, old_name)):
+                    member, new = self.members.of(old, position, path, part), news.get(path)
+                    if not isinstance(new, Handle) or not _fits(new, part):
+                        cause = f"The program rebinds `{path}` to a tensor of another shape, dtype or kind."
+                        raise decline(cause, "return the tensor", self._maker_of(new))
+                    if len(places) > 1 or member.value in shared:
+                        cause = f"The program rebinds `{path}`, which shares its memory."
+                        raise decline(cause, "write it in place", self._maker_of(new))
+                    if member.value is None:
+                        member.value = Value(Layout.of(part))
+                        self.graph.inputs.append(member.value)
+                    yield member, new
+
+    def _maker_of(self, handle: Handle | None) -> Node | None:
+        return next((call for call in reversed(self.trace.nodes) if handle is None or handle in call.results), None)
+
+    def _new_contents(self, given: Value, handle: Handle) -> Value:
+        value = self.outputs.of(handle)
+        if value.differentiable:
+            return self.lowering.with_failing_gradient(value)
+        if given.differentiable and not handle.storage.facts.tracked_write:
+            # Eager keeps the old history, which `copy_` would cut. `aten.copy` has no derivative, so backward raises.
+            value = self.builder.call(aten.copy.default, given, value)
+        return value
+
+    def _result(self, item: Any, holders: dict[Value, Handle | None]) -> Any:
+        if not isinstance(item, Handle):
+            return item
+        if (same := next((value for value, holder in holders.items() if holder is item), None)) is not None:
+            return same
+        value = self.outputs.of(item)
+        if value in holders:
+            value = self.builder.call(aten.clone.default, value)
+        if item.layout.dense and item.storage.space is None:
+            value = self.builder.with_strides(value, item.layout)
+        return self.lowering.with_failing_gradient(value)
+
+
+def _fits(new: Handle, old: torch.Tensor) -> bool:
+    return not new.layout.symbolic and (new.layout.shape, new.layout.dtype) == (old.shape, old.dtype)
