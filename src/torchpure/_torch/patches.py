@@ -5,18 +5,23 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
+import torch.utils.dlpack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 
-from torchpure._torch.dispatch import transforms_are_active
+from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
 
 
 class Listener(Protocol):
     """What a capture does at each replaced entry point."""
 
     announces_itself: bool
+    twins: Any
 
     def swap(self, value: Any) -> Any: ...
     def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
@@ -28,34 +33,67 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
+_lock = threading.RLock()
 _captures = 0
 _MISSING = object()
+_BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
-_SET = torch.Tensor.set_
+_TO_DLPACK = torch.utils.dlpack.to_dlpack
+_TRACED_AS_BY_DYNAMO = (
+    "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
+    "torch.nn.attention.flex_attention",
+    "torch.distributed._functional_collectives",  # These then wait at once, and make no subclass that waits later.
+)
+_assigned: dict[tuple[type, str], Any] = {}
+"""Methods given to custom Functions while our properties are in the way."""
 
 
-def _flag(original: Callable[[], bool]) -> Callable[[], bool]:
-    def flag() -> bool:
-        listener = _thread.listener
-        return (listener is not None and listener.announces_itself) or original()
+def _recording() -> Listener | None:
+    """The thread's listener, unless this is its own work, such as asking a fake mode for a shape."""
+    listener = _thread.listener
+    if listener is not None:
+        for index in range(count_dispatch_modes()):
+            if torch._C._get_dispatch_stack_at(index) is listener:
+                return listener
+    return None
 
-    return flag
+
+def _announces_itself() -> bool:
+    return _thread.listener is not None and _thread.listener.announces_itself
 
 
-def _is_dynamo_compiling() -> bool:
-    """`cond` and its kin call their operator directly only if they believe that Dynamo traces them."""
-    if _thread.listener is None:
-        return False
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    return bool(caller.startswith(("torch._higher_order_ops", "torch.nn.attention.flex_attention")))
+def _stands_for_dynamo() -> bool:
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    return _thread.listener is not None and caller.startswith(_TRACED_AS_BY_DYNAMO)
+
+
+def _flag(*, ours: Any = None, original: Any = None) -> Any:
+    return ours() or original()
+
+
+def _flag_replacements(flag: Any, ours: Callable[[], bool]) -> list[tuple[Any, str, Any]]:
+    """The function keeps its identity, since Dynamo goes by that and libraries import it by name."""
+    original = FunctionType(flag.__code__, flag.__globals__)
+    return [(flag, "__kwdefaults__", {"ours": ours, "original": original}), (flag, "__code__", _flag.__code__)]
 
 
 def static_member(function: type, name: str) -> Any:
     """A custom Function's method as its author wrote it."""
-    member = next(vars(kind)[name] for kind in function.__mro__ if name in vars(kind))
+    members = (_assigned.get((kind, name), vars(kind).get(name, _MISSING)) for kind in function.__mro__)
+    member = next(member for member in members if member is not _MISSING)
     return member.__get__(None, function) if hasattr(member, "__get__") else member
+
+
+def _method_property(name: str, getter: Callable[[type], Any]) -> property:
+    def assign(function: type, member: Any) -> None:
+        with _lock:
+            if _captures:
+                _assigned[function, name] = member
+            else:
+                setattr(function, name, member)
+
+    return property(getter, assign)
 
 
 def own_setup_context(function: type) -> Any:
@@ -82,16 +120,45 @@ def _setup_context(function: type) -> Any:
     return _DEFAULT_SETUP if _listener_for(function) else static_member(function, "setup_context")
 
 
-def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo knows a custom Function's `apply` by that name."""
     if _thread.listener is not None:
         args = _thread.listener.swap(args)
     return _APPLY.__get__(None, function)(*args, **kwargs)
 
 
 def _set(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    operands = (tensor, *args)
-    _SET(*(operands if _thread.listener is None else _thread.listener.swap(operands)), **kwargs)
+    operands, listener = (tensor, *args), _recording()
+    _BASE.set_(*(operands if listener is None else listener.swap(operands)), **kwargs)
     return tensor
+
+
+def _facades_for(cls: type) -> Any:
+    listener = _recording()
+    return None if listener is None or issubclass(cls, FakeTensor | FunctionalTensor) else listener.twins.facades
+
+
+def _as_subclass(tensor: torch.Tensor, cls: type) -> Any:
+    facades = _facades_for(cls)
+    return _BASE.as_subclass(tensor, cls) if facades is None else facades.as_subclass(tensor, cls)
+
+
+def _make_subclass(cls: type, data: torch.Tensor, require_grad: bool = False, **options: Any) -> Any:
+    facades = _facades_for(cls)
+    if facades is None:
+        return _BASE._make_subclass(cls, data, require_grad, **options)
+    return facades.make_subclass(data, cls, require_grad)
+
+
+def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    facades = _facades_for(cls)
+    if facades is None:
+        return _BASE.__new__(cls, *args, **kwargs)
+    return facades.construct(lambda *given: _BASE.__new__(torch.Tensor, *given, **kwargs), args, cls)
+
+
+def _to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _TO_DLPACK(data, *args, **kwargs) if _recording() is None else data.__dlpack__()
 
 
 class _Generator:
@@ -105,29 +172,48 @@ class _Generator:
 
 
 _REPLACEMENTS: list[tuple[Any, str, Any]] = [
-    (torch.compiler, "is_compiling", _flag(torch.compiler.is_compiling)),
-    (torch.compiler, "is_exporting", _flag(torch.compiler.is_exporting)),
-    (torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling),
+    *_flag_replacements(torch.compiler.is_compiling, _announces_itself),
+    *_flag_replacements(torch.compiler.is_exporting, _announces_itself),
+    *_flag_replacements(torch.compiler.is_dynamo_compiling, _stands_for_dynamo),
     (torch.random, "default_generator", _Generator()),
     (torch.Tensor, "set_", _set),
-    (Function, "apply", classmethod(_apply)),
-    (FunctionMeta, "forward", property(_forward)),
-    (FunctionMeta, "setup_context", property(_setup_context)),
+    (torch.Tensor, "as_subclass", _as_subclass),
+    (torch.Tensor, "_make_subclass", staticmethod(_make_subclass)),
+    (torch.Tensor, "__new__", staticmethod(_new)),
+    (torch.utils.dlpack, "to_dlpack", _to_dlpack),
+    (torch, "to_dlpack", _to_dlpack),
+    (Function, "apply", classmethod(apply)),
+    (FunctionMeta, "forward", _method_property("forward", _forward)),
+    (FunctionMeta, "setup_context", _method_property("setup_context", _setup_context)),
 ]
-_originals: list[Any] = []
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def _install() -> None:
+    # Dynamo notes which objects these are when it is imported, and a fake mode imports it.
+    import torch._dynamo  # noqa: F401
+
+    for owner, name, replacement in _REPLACEMENTS:
+        original = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _MISSING)
+        _originals.append((owner, name, original))
+        setattr(owner, name, replacement)
+
+
+def _uninstall() -> None:
+    while _originals:
+        owner, name, original = _originals.pop()
+        delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
+    for (function, name), member in list(_assigned.items()):
+        setattr(function, name, member)
+    _assigned.clear()
 
 
 @contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
     global _captures
-    # Dynamo records the identity of these functions when it is imported, and a fake mode imports it.
-    import torch._dynamo  # noqa: F401
-
     with _lock:
         if not _captures:
-            _originals[:] = [vars(owner).get(name, _MISSING) for owner, name, _ in _REPLACEMENTS]
-            for owner, name, replacement in _REPLACEMENTS:
-                setattr(owner, name, replacement)
+            _install()
         _captures += 1
     outer, _thread.listener = _thread.listener, listener
     try:
@@ -137,8 +223,7 @@ def listening(listener: Listener | None) -> Iterator[None]:
         with _lock:
             _captures -= 1
             if not _captures:
-                for (owner, name, _), original in zip(_REPLACEMENTS, _originals):
-                    delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
+                _uninstall()
 
 
 def current_listener() -> Listener | None:

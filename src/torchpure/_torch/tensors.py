@@ -17,6 +17,8 @@ set_conj = _C._set_conj
 set_neg = _C._set_neg
 set_data = _C.TensorBase.data.__set__
 get_data = _C._autograd._get_data_attr
+forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
+no_subclass_functions = _C.DisableTorchFunctionSubclass
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,6 +67,16 @@ def storage_identity(storage: torch.UntypedStorage) -> Hashable:
 
 def has_own_dispatch(kind: type) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def can_be_flattened(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def varying_dims(tensor: torch.Tensor) -> set[int]:
+    """The dimensions that a subclass has marked as varying, in a tensor inside it."""
+    marks = vars(tensor)
+    return {*marks.get("_dynamo_dynamic_indices", ()), *marks.get("_dynamo_propagated_dynamic_indices", ())}
 
 
 def has_own_functions(kind: type) -> bool:

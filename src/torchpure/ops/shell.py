@@ -29,6 +29,7 @@ class Shell(torch.Tensor):
             device=layout.device,
             storage_size=_STORAGE_BYTES,
         )
+        tensors.forbid_data_pointer(shell)  # C++ that no mode sees must raise, and not read a null pointer.
         if layout.conjugate or layout.negative:
             layout.marked(shell)
         return shell

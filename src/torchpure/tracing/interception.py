@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from torchpure._torch import HigherOrderOperator, dispatch, tensors
+from torchpure.ir.graph import map_nest
 from torchpure.tracing import aliases, gradient_events, higher_order
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.standin import OWN_METHODS, StandIn
@@ -29,7 +30,7 @@ class Interceptor(TorchFunctionMode):
         recorder = self.recorder
         for kind in types:
             if tensors.has_own_functions(kind) and dispatch.subclass_functions_are_on():
-                return NotImplemented  # The subclass runs first, and the calls that it makes come back here.
+                return self._subclass_first(function, args, kwargs or {})
         swap, foreign = recorder.swap, False
         swapped = []
         for item in args:
@@ -38,32 +39,70 @@ class Interceptor(TorchFunctionMode):
                 item = swap(item)
                 foreign = foreign or type(item) is not StandIn
             swapped.append(item)
-        named = {name: swap(item) for name, item in kwargs.items()} if kwargs else {}
+        named = {}
+        if kwargs:
+            named = {name: swap(item) for name, item in kwargs.items()}
+            foreign = foreign or recorder.trace.has_subclasses
         recorder.autocast = dispatch.autocast_keys()
         handler = _HANDLERS.get(function)
         if handler is not None:
             result = handler(self, function, swapped, named)
         elif named.get("requires_grad"):
             result = _make_leaf(self, function, swapped, named)
-        elif foreign:
+        elif foreign or dispatch.count_dispatch_modes() > 1:
             result = self._with_others(function, swapped, named)
         else:
             result = function(*swapped, **named)
+        return self.originals.get(id(result), result)
+
+    def _subclass_first(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A subclass's `__torch_function__` runs next, and the calls that it makes come back here.
+
+        That of a wrapper reads and caches its sizes and inner tensors, so it must be given the twin.
+        """
+        swapped = False
+
+        def twin_of(tensor: Tensor) -> Tensor:
+            nonlocal swapped
+            twin: Tensor = self.recorder.swap(tensor) if is_wrapper(type(tensor)) else tensor
+            swapped |= twin is not tensor
+            return twin
+
+        args, kwargs = map_nest(args, Tensor, twin_of), map_nest(kwargs, Tensor, twin_of)
+        if not swapped:
+            return NotImplemented
+        with self:
+            result = function(*args, **kwargs)
         return self.originals.get(id(result), result)
 
     def _with_others(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(function, HigherOrderOperator):
             with self:
                 return higher_order.record(self.recorder, function, args, kwargs)
-        if not self.recorder.autograd and _has_wrapper(args):
-            # Eager takes composites apart before a subclass sees them.
-            with dispatch.with_autograd():
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        if self.recorder.autograd:
+            return function(*args, **kwargs)
+        wrappers = _wrappers_in([*args, *kwargs.values()])
+        if not wrappers and dispatch.count_dispatch_modes() <= 1:
+            return function(*args, **kwargs)
+        # Only autograd knows which writes to a wrapper it forbids.
+        watched = [(w, tensors.version_of(w)) for w in wrappers if self.recorder.twins.differentiable_wrappers]
+        # Eager takes composites apart before a subclass or the program's own mode sees them.
+        with dispatch.with_autograd():
+            result = function(*args, **kwargs)
+        if watched and torch.is_grad_enabled() and any(tensors.version_of(w) != version for w, version in watched):
+            self.recorder.need_autograd()
+        return result
 
 
-def _has_wrapper(items: Any) -> bool:
-    return any(_has_wrapper(item) if type(item) in (list, tuple) else is_wrapper(type(item)) for item in items)
+def _wrappers_in(items: Any) -> list[Tensor]:
+    found = []
+    for item in items:
+        kind = type(item)
+        if kind is list or kind is tuple:
+            found += _wrappers_in(item)
+        elif kind is not StandIn and kind not in ATOMS and is_wrapper(kind):
+            found.append(item)
+    return found
 
 
 def _plain_only(handler: Handler) -> Handler:
@@ -119,6 +158,11 @@ def _set_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
 
 def _get_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     recorder = mode.recorder
+    if not isinstance(args[0], StandIn):
+        if is_wrapper(type(args[0])) and recorder.twins.differentiable_wrappers:
+            recorder.trace.reads_requires_grad = True
+            recorder.need_autograd()
+        return bool(function(*args))
     recorder.trace.reads_requires_grad = True
     return bool(function(*args)) if recorder.autograd else recorder.handle_of(args[0]).family.requires_grad
 
@@ -205,6 +249,6 @@ _HANDLERS: dict[Any, Handler] = {
     Tensor.is_set_to: _plain_only(_is_set_to),
     _getter("data"): _get_data,
     _setter("data"): _set_data,
-    _getter("requires_grad"): _plain_only(_get_requires_grad),
+    _getter("requires_grad"): _get_requires_grad,
     _getter("grad_fn"): _get_history,
 }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,12 +12,14 @@ from torch.autograd.graph import GradientEdge
 
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import is_batched, is_transformed, no_function_modes, transforms_are_active
-from torchpure._torch.symbols import Size
+from torchpure._torch.symbols import Size, key_of
+from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.tracing.addresses import storage_of, window_of
+from torchpure.tracing.facades import Facades
 from torchpure.tracing.standin import StandIn, computed_value
-from torchpure.tracing.structure import ATOMS, Flattener, Structure
-from torchpure.tracing.subclasses import is_wrapper, take_apart
+from torchpure.tracing.structure import ATOMS, Flattener, Leaf, Structure
+from torchpure.tracing.subclasses import Outside, Varying, Wrapper, is_wrapper, layers_of, take_apart, unflattenable
 from torchpure.tracing.trace import Handle, Storage
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ class Lifted:
     has_hooks: bool = False
     edge: GradientEdge | None = None
     """Where a non-leaf twin's history began, before any write."""
+    inner_edges: dict[int, GradientEdge] = field(default_factory=dict)
+    """Likewise for each part of a wrapper that requires a gradient of its own, by its position among the parts."""
 
 
 class _NonLeaf(torch.autograd.Function):
@@ -55,8 +60,8 @@ class _NonLeaf(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         raise context.recorder.refusal(
-            "`backward()` reaches a tensor that was computed outside the captured function.",
-            "Compute that tensor inside the function, or detach it.",
+            "`backward()` reaches a tensor that was computed outside the captured function, or lies in a subclass.",
+            "Compute that tensor inside the function, pass it by itself, or detach it.",
         )
 
 
@@ -69,6 +74,7 @@ class Twins:
         """By the twin's id."""
         self.shown: dict[int, torch.Tensor] = {}
         """The originals that user code gets back in place of their twins."""
+        self._names: dict[int, str] = {}
         self._positions: dict[int, int] = {}
         self.first_handles: dict[int, Handle] = {}
         """By the id of a plain twin."""
@@ -79,6 +85,13 @@ class Twins:
         """Symbolic layouts and offsets, by the id of a plain tensor that will be lifted."""
         self.met_twice: list[tuple[Handle, Handle]] = []
         """Inputs that are one object, so that the program may have read either for the other."""
+        self.outsides: dict[int, Outside] = {}
+        """How each lifted wrapper and its twin began, by their ids."""
+        self.differentiable_wrappers = False
+        """Whether one requires a gradient. Without autograd nothing tracks which others then do."""
+        self.facades = Facades(recorder)
+        self.weights_device: torch.device | None = None
+        """Where state on the meta device will be once it has data."""
 
     def swap(self, value: Any) -> Any:
         """Replaces real tensors by twins, through lists and tuples."""
@@ -95,13 +108,15 @@ class Twins:
         return value
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
+        kind = type(tensor)
         if isinstance(tensor, StandIn):
             return tensor.recorder is self.recorder
-        if transforms_are_active() and is_transformed(tensor):
+        if id(tensor) in self.facades.made or (transforms_are_active() and is_transformed(tensor)):
             return True  # The capture starts outside every transform, so this one is the program's own.
-        if not (is_wrapper(type(tensor)) and tensors.is_traceable_wrapper_subclass(tensor)):
+        if not is_wrapper(kind) or not tensors.can_be_flattened(kind):
             return False
-        if id(tensor) in self.originals:
+        # A wrapper that the program made around real tensors has no slot that a later call could read it from.
+        if id(tensor) in self.originals or not self.recorder.existed_before(tensor):
             return True
         flatten = Flattener()
         try:
@@ -109,41 +124,87 @@ class Twins:
                 take_apart(tensor, "", flatten)
         except AttributeError:
             return True  # Its constructor is still running.
-        parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
-        # A wrapper that the program made around real tensors has no slot that a later call could read it from.
-        return any(map(self.is_traced, parts)) or not self.recorder.existed_before(tensor)
+        return any(isinstance(leaf, torch.Tensor) and self.is_traced(leaf) for leaf in flatten.leaves)
 
     def lift(self, tensor: torch.Tensor, name: str = "") -> Lifted:
-        recorder = self.recorder
         with no_function_modes():
-            flatten = Flattener()
-            structure = take_apart(tensor, name, flatten)
-            made = [self._twin_of_part(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in flatten.leaves]
-            parts = [part for part in made if isinstance(part, StandIn)]
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                twin = structure.build(iter(made), ())
-            recorder.trace.has_subclasses |= is_wrapper(type(tensor))
-            handles = [recorder.handle_of(part) for part in parts]
-            names = [path[len(name) :] for path, part in zip(flatten.names, made) if isinstance(part, StandIn)]
-            lifted = Lifted(tensor, twin, structure, parts, handles, names, tensors.version_of(tensor))
+            if is_wrapper(type(tensor)):
+                lifted = self._lift_wrapper(tensor, name or self._names.get(id(tensor), ""))
+            else:
+                twin, handle = self._twin_of_part(tensor)
+                lifted = Lifted(tensor, twin, Leaf(name), [twin], [handle], [""], tensors.version_of(tensor))
+            self._positions[id(lifted.twin)] = len(self.lifted)
             self.lifted.append(lifted)
-            self._positions[id(twin)] = len(self.lifted) - 1
-            self.by_tensor.setdefault(id(tensor), twin)
-            self.originals[id(twin)] = self.shown[id(twin)] = tensor
-            if recorder.autograd:
+            if self.recorder.autograd:
                 self._mirror_autograd(lifted)
         return lifted
 
-    def _twin_of_part(self, tensor: torch.Tensor) -> StandIn:
-        handle = self.add_input(tensor)
-        with torch.inference_mode(tensor.is_inference()):
+    def expect_state(self, subclasses: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Once the arguments are lifted. Wrappers go next, so that a tensor read out of one is known as its part."""
+        devices = {handle.layout.device for handle in self.recorder.trace.inputs}
+        if len(devices) == 1:
+            (self.weights_device,) = devices
+        for name, tensor in subclasses:
+            self._names.setdefault(id(tensor), name)
+            if id(tensor) not in self.by_tensor and is_wrapper(type(tensor)) and tensors.can_be_flattened(type(tensor)):
+                self.lift(tensor)
+
+    def _lift_wrapper(self, tensor: torch.Tensor, name: str) -> Lifted:
+        if not tensors.can_be_flattened(type(tensor)):
+            raise self.recorder.refusal(*unflattenable(f"`{name}`" if name else "A tensor", type(tensor)))
+        flatten = Flattener()
+        structure = take_apart(tensor, name, flatten)
+        lifted = Lifted(tensor, tensor, structure, [], [], [], tensors.version_of(tensor))
+        leaves = []
+        for path, leaf in zip(flatten.names, flatten.leaves):
+            if isinstance(leaf, torch.Tensor):
+                part, handle = self._twin_of_part(leaf)
+                lifted.parts.append(part)
+                lifted.handles.append(handle)
+                lifted.names.append(path[len(name) :])
+            # Wrappers may compare their inner tensors by identity, as jagged ones do their offsets.
+            leaves.append(self.by_tensor[id(leaf)] if isinstance(leaf, torch.Tensor) else leaf)
+        if id(tensor) in self.declared:
+            self._let_vary(lifted)
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            lifted.twin = structure.build(iter(leaves), ())
+        for (real, layer), (twin, _) in zip(layers_of(tensor, structure), layers_of(lifted.twin, structure)):
+            if isinstance(layer, Wrapper):
+                self.by_tensor.setdefault(id(real), twin)
+                self.originals[id(twin)] = self.shown[id(twin)] = real
+                self.outsides[id(twin)] = Outside.of(twin, layer)
+                self.outsides[id(real)] = Outside.of(real, layer)
+        self.recorder.trace.has_subclasses = True
+        self.differentiable_wrappers |= tensor.requires_grad
+        return lifted
+
+    def _let_vary(self, lifted: Lifted) -> None:
+        inner = {key_of(size) for handle in lifted.handles for size in handle.layout.shape}
+        for wrapper, layer in layers_of(lifted.tensor, lifted.structure):
+            if isinstance(layer, Wrapper) and id(wrapper) in self.declared:
+                layout = self.declared[id(wrapper)][0]
+                if any(type(size) is not int and key_of(size) not in inner for size in layout.shape):
+                    raise CaptureError(
+                        f"A size of `{layer.name}` is declared dynamic, but no tensor inside that "
+                        f"{layer.kind.__name__} has that size.\nDeclare it as Dim.STATIC, or pass the inner tensor."
+                    )
+                for index, number in enumerate((*layout.shape, *layout.strides)):
+                    if type(number) is not int:
+                        layer.geometry.children[index] = Varying(number)
+
+    def _twin_of_part(self, tensor: torch.Tensor) -> tuple[StandIn, Handle]:
+        handle, inference = self.add_input(tensor), tensor.is_inference()
+        if inference == torch.is_inference_mode_enabled():
             twin = self.recorder.standin_for(handle)
+        else:
+            with torch.inference_mode(inference):
+                twin = self.recorder.standin_for(handle)
         earlier = self.by_tensor.setdefault(id(tensor), twin)
         if earlier is not twin:
             self.met_twice.append((self.first_handles[id(earlier)], handle))
         self.first_handles[id(twin)] = handle
         self.originals[id(twin)] = self.shown[id(twin)] = tensor
-        return twin
+        return twin, handle
 
     def add_input(self, tensor: torch.Tensor) -> Handle:
         declared = self.declared.get(id(tensor))
@@ -156,14 +217,19 @@ class Twins:
                 "Pass a dense tensor, or a wrapper subclass around dense ones.",
             )
         layout, offset = declared or (Layout.of(tensor), tensor.storage_offset())
+        if self.weights_device is not None and tensor.is_meta and self.recorder.existed_before(tensor):
+            layout = Layout.make(
+                layout.dtype, self.weights_device, layout.shape, layout.strides, layout.conjugate, layout.negative
+            )
         if layout.symbolic:
             self.recorder.trace.shapes.adopt(layout)
         storage = Storage(*storage_of(tensor))
         if is_batched(tensor) or (is_transformed(tensor) and tensors.unwrapped(tensor).dim() != tensor.dim()):
             storage.noting().batched = window_of(tensor)[1]
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
-        handle.family.leaf = tensor.requires_grad and tensors.base_of(tensor).is_leaf
-        handle.family = self.families.setdefault(id(tensors.base_of(tensor)), handle.family)
+        base = tensors.base_of(tensor)
+        handle.family.leaf = tensor.requires_grad and base.is_leaf
+        handle.family = self.families.setdefault(id(base), handle.family)
         self.recorder.trace.inputs.append(handle)
         self.real_parts.append(tensor)
         return handle
@@ -184,14 +250,20 @@ class Twins:
         return handle
 
     def _mirror_autograd(self, lifted: Lifted) -> None:
-        if not lifted.tensor.requires_grad:
-            return
-        with self.recorder.unobserved():
-            if tensors.base_of(lifted.tensor).is_leaf:
-                lifted.twin.requires_grad_()
+        if lifted.tensor.requires_grad:
+            if lifted.tensor.is_leaf:
+                with torch.inference_mode(lifted.twin.is_inference()):
+                    lifted.twin.requires_grad_()
             else:
-                _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [lifted.twin], self.recorder)
-                lifted.edge = GradientEdge(lifted.twin.grad_fn, 0)
+                lifted.edge = self._give_history(lifted.twin)
+        for index, part in enumerate(lifted.parts):
+            if part is not lifted.twin and self.originals[id(part)].requires_grad:
+                lifted.inner_edges[index] = self._give_history(part)
+
+    def _give_history(self, twin: torch.Tensor) -> GradientEdge:
+        with self.recorder.unobserved():
+            _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], self.recorder)
+            return GradientEdge(twin.grad_fn, 0)
 
     def attach_hooks(self) -> None:
         """Before the program runs a backward pass of its own."""
