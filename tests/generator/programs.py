@@ -234,10 +234,16 @@ class Writer:
             f"torch.cumsum({name} + 1, 0, out={name})",
             f"{name}.cumsum_(0)",
             f"{name}.masked_fill_({name} > 1, -2)",
-            f"{name}.index_fill_(0, torch.tensor([0]), 5)",
-            f"{name}[torch.tensor([-1])] = 4",
+            f"if {name}.numel(): {name}.index_fill_(0, torch.tensor([0]), 5)",
+            f"if {name}.numel(): {name}[torch.tensor([-1])] = 4",
             f"{name}.{self.pick('normal_', 'uniform_', 'bernoulli_')}()",
-            f"torch._foreach_add_([{name}, {other}], [{self.tensor()}.sum(), {other}])",
+            # Eager differentiates the items as if none read what another wrote.
+            *(
+                []
+                if self.features.gradients
+                else [f"torch._foreach_add_([{name}, {other}], [{self.tensor()}.sum(), {other}])"]
+            ),
+            f"torch._foreach_mul_([{name}], 2)",
             f"ScaleInPlace.apply({name})",
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]
@@ -256,7 +262,7 @@ class Writer:
             f"{name}.data = {other}",
             f"torch.neg({other}.clone(), out={name}.resize_(0))",
         ]
-        return self.pick(*reshaping, *([] if self.features.gradients or self.features.dynamic else moving))
+        return self.pick(*reshaping, *([] if self.features.dynamic else moving))
 
     def statement(self):
         name, new = self.tensor(), f"t{len(self.tensors)}"
@@ -264,9 +270,9 @@ class Writer:
         if kind < 0.55:
             return f"{new} = {self.view(name) if kind < 0.4 else self.value(name)}", new
         if kind < 0.57 and self.features.gradients:
-            return f"if {name}.requires_grad: {name}.register_hook(lambda gradient: gradient * 2)", None
+            return f"if not {name}.is_leaf: {name}.register_hook(lambda gradient: gradient * 2)", None
         # For a subclass, which a stand-in is, autograd replays a view without the changes to its metadata.
-        fixed = self.features.subclasses or (self.names[name].requires_grad and self.names[name]._is_view())
+        fixed = self.features.subclasses or self.features.gradients
         return (self.metadata(name) if kind > 0.95 and not fixed else self.write(name)), None
 
 

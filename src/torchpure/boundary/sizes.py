@@ -42,10 +42,19 @@ class SizeGuard:
                 self.names[str(line[0])] = name if expression.is_Symbol else f"{name}, which is {expression}"
                 self.sources.append((str(line[0]), read, line[1], line[2]))
         self.equalities = [(name, read, expression, _compiled(expression)) for name, read, expression in seen]
-        conditions = expressions.assumptions(trace.shapes.environment, set(self.names))
+        self.environment = trace.shapes.environment
+        self.known_guards = -1
+        self.conditions: list[tuple[Any, Any, str]] = []
+
+    def _update(self) -> None:
+        """A compiler, or the trace of a backward pass, may assume more of the same symbols."""
+        conditions = expressions.assumptions(self.environment, set(self.names))
         self.conditions = [(condition, _compiled(condition), line) for condition, line in conditions]
+        self.known_guards = len(self.environment.guards)
 
     def check(self, parts: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+        if self.known_guards != len(self.environment.guards):
+            self._update()
         sizes: dict[str, Any] = {}
         for symbol, read, slope, constant in self.sources:
             found = read(parts, numbers)

@@ -72,6 +72,8 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
     constants: dict[Value, Any] = field(default_factory=dict)
     """Tensors written out in the program's text."""
+    bare: bool = False
+    """Whether the one output is returned as it is, and not in a tuple, as the test of a loop must."""
 
 
 _SEQUENCES = (list, tuple)

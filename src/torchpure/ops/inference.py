@@ -15,7 +15,7 @@ from torchpure._torch.symbols import SYMBOLIC, Size, key_of
 from torchpure._torch.tensors import storage_identity
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
-from torchpure.ops.corrections import corrected
+from torchpure.ops.corrections import fake_result
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.shell import Shell
 
@@ -171,7 +171,7 @@ def _ask(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], oracle: fake
     else:
         try:
             with fakes.consulting(oracle), python_kernels(oracle.shape_env is not None):
-                result = corrected(facts, given, named, facts.op(*given, **named))
+                result = fake_result(facts, given, named)
         except fakes.NO_FAKE_KERNEL as error:
             raise NoShapeRule("it has no fake kernel") from error
     bindings = symbols.take_new_symbols(oracle and oracle.shape_env, result)

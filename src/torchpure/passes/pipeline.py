@@ -10,6 +10,7 @@ from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.decompose import Table, decompose
 from torchpure.passes.remove_views import remove_views
 from torchpure.passes.symbols import bind_symbols
+from torchpure.passes.unused_calls import remove_unused_calls
 
 REMOVALS = ("mutations", "mutations_and_views")
 
@@ -25,7 +26,7 @@ class Passes:
 
     def simplify(self, graph: Graph, shapes: Shapes) -> Graph:
         """Leaves symbols implicit, so that further passes can run."""
-        graph = remove_dead_code(graph)
+        graph = remove_unused_calls(graph)
         if self.decompositions:
             graph = remove_dead_code(decompose(graph, shapes, self.decompositions))
         return remove_views(graph, shapes) if self.remove == "mutations_and_views" else graph

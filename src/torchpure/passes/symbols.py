@@ -24,7 +24,7 @@ def bind_symbols(graph: Graph, shapes: Shapes) -> Graph:
 class _Binder:
     def __init__(self, graph: Graph, environment: Any) -> None:
         self.source, self.environment = graph, environment
-        self.graph = Graph(constants=graph.constants)
+        self.graph = Graph(constants=graph.constants, bare=graph.bare)
         self.known: dict[Any, Any] = {}
         """By sympy expression."""
         self.readable: dict[Any, tuple[Any, tuple[Any, ...], Any]] = {}

@@ -80,11 +80,16 @@ class Outputs:
         return self.for_storage(self.lowering.read(handle), handle.storage)
 
     def add_writes(self) -> list[WriteBack]:
-        return [
-            WriteBack(index, self.add(self.of(target)), target)
-            for index, access in enumerate(self.lowering.accesses)
-            for target in written_targets(access)
-        ]
+        writes, calls = [], self.lowering.trace.nodes
+        for index, access in enumerate(self.lowering.accesses):
+            for target in written_targets(access):
+                noted = target.storage.facts
+                self.lowering.builder.origin = calls[
+                    min(max(noted.first_write, noted.last_write), len(calls) - 1)
+                ].origin
+                writes.append(WriteBack(index, self.add(self.of(target)), target))
+        self.lowering.builder.origin = calls[-1].origin if calls else None
+        return writes
 
 
 class _Epilogue:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -35,6 +35,11 @@ class GradientLowering(Lowering):
         self.hooked: set[Handle] = set()
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
+
+    def for_body(self) -> Self:
+        inner = super().for_body()
+        inner.doomed = []
+        return inner
 
     def new_input(self, index: int, handle: Handle) -> Value:
         value = Value(handle.layout)
@@ -213,6 +218,15 @@ class PortableLowering(GradientLowering):
         super().__init__(trace, accesses, wanted)
         self.doubtful: list[Value] = []
         """Values whose gradient the graph would get wrong."""
+
+    def for_body(self) -> Self:
+        inner = super().for_body()
+        inner.doubtful = []
+        return inner
+
+    def leave_body(self, inner: Self, operands: list[Value]) -> None:
+        if inner.doubtful:
+            self.doubtful += [value for value in operands if value.differentiable]
 
     def add_memory(self, members: list[Handle]) -> None:
         Lowering.add_memory(self, members)

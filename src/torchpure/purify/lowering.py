@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 
@@ -41,15 +42,29 @@ class Lowering:
     def run(self) -> None:
         self._declare_inputs()
         for position, call in enumerate(self.trace.nodes):
-            self.position, self.builder.origin = position, call.origin
-            if not isinstance(call.op, OpOverload):
-                regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
-            elif call.written:
-                writes.lower_write(self, call)
-            elif facts_of(call.op).view:
-                self.lower_view(call)
-            else:
-                self.lower_call(call)
+            self.position = position
+            self.lower(call)
+
+    def for_body(self) -> Self:
+        """A lowering of the same kind, with an empty graph, for the body of the present call."""
+        inner = copy.copy(self)
+        Lowering.__init__(inner, self.trace, [])
+        inner.position = self.position + 1
+        return inner
+
+    def leave_body(self, inner: Self, operands: list[Value]) -> None:
+        """Takes over what a body's lowering has noted."""
+
+    def lower(self, call: Call) -> None:
+        self.builder.origin = call.origin
+        if not isinstance(call.op, OpOverload):
+            regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
+        elif call.written:
+            writes.lower_write(self, call)
+        elif facts_of(call.op).view:
+            self.lower_view(call)
+        else:
+            self.lower_call(call)
 
     def _declare_inputs(self) -> None:
         groups: dict[int, list[Handle]] = {}

@@ -70,16 +70,23 @@ class Memory:
         return log
 
     def read(self, log: Log, handle: Handle) -> Value:
-        layout = handle.layout
-        if layout.empty and handle is not self.root_member:
-            empty: Value = log.builder.call(
-                aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device
-            )
-            return empty
-        return log.read(self.place_of(handle))
+        builder, layout = log.builder, handle.layout
+        if not layout.empty or handle is self.root_member:
+            return log.read(self.place_of(handle))
+        if log.differentiable:  # It has no elements, but it has a history.
+            return builder.reshape(builder.convert(builder.slice(self._flattened(log), 0, 0, 0), layout), layout.shape)
+        empty: Value = builder.call(aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device)
+        return empty
+
+    def _flattened(self, log: Log) -> Value:
+        return log.builder.reshape(log.read(self.root), [self.window.layout.count])
 
     def write(self, log: Log, handle: Handle, value: Value) -> None:
         if handle.layout.empty and handle is not self.root_member:
+            if value.differentiable:
+                nothing = log.builder.convert(log.builder.reshape(value, [0]), self.window.layout)
+                joined = log.builder.call(aten.cat.default, [self._flattened(log), nothing])
+                log.replace(log.builder.reshape(joined, self.root.shape))
             return
         place = self.place_of(handle)
         if place.tangled:

@@ -50,6 +50,9 @@ def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[
 
 def _read_window(builder: Builder, flat: Value, layout: Layout, first: Size) -> Value:
     """Each `unfold` splits off one dimension, and leaves beside each index the span that the others need."""
+    if layout.symbolic:  # `unfold` takes no symbols.
+        gathered: Value = builder.call(aten.index.Tensor, flat, [_indices(builder, layout, first)])
+        return gathered
     dims = [dim for dim in layout.order if dim in layout.long_dims]
     span = layout.span
     value = builder.slice(flat, 0, first, first + span)
@@ -62,20 +65,33 @@ def _read_window(builder: Builder, flat: Value, layout: Layout, first: Size) -> 
     return builder.reshape(builder.permute(value, inverse_permutation(dims)), layout.shape)
 
 
-def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, first: Size) -> Value:
-    def numbered(count: Size) -> Value:
-        numbers: Value = builder.call(aten.arange.default, count, dtype=torch.int64, device=layout.device)
-        return numbers
+def _numbered(builder: Builder, count: Size, device: torch.device) -> Value:
+    numbers: Value = builder.call(aten.arange.default, count, dtype=torch.int64, device=device)
+    return numbers
 
+
+def _indices(builder: Builder, layout: Layout, first: Size) -> Value:
+    """Where each element of a window lies in a flat tensor."""
+    indices: Value = builder.call(
+        aten.full.default, [1] * len(layout.shape), first, dtype=torch.int64, device=layout.device
+    )
+    for dim in layout.long_dims:
+        steps = builder.call(aten.mul.Tensor, _numbered(builder, layout.shape[dim], layout.device), layout.strides[dim])
+        shape = [size if other == dim else 1 for other, size in enumerate(layout.shape)]
+        indices = builder.call(aten.add.Tensor, indices, builder.reshape(steps, shape))
+    return indices
+
+
+def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, first: Size) -> Value:
     count = old.layout.shape[0]
-    indices = builder.reshape(_read_window(builder, numbered(count), layout, first), [layout.count])
+    indices = builder.reshape(_indices(builder, layout, first), [layout.count])
     values = builder.reshape(new, [layout.count])
     if not (layout.overlaps_itself and new.differentiable):
         result: Value = builder.call(aten.index_put.default, old, [indices], values)
         return result
     # Several elements land on one place, and only one of them may get its gradient.
     nobody = builder.call(aten.full.default, [count], -1, dtype=torch.int64, device=layout.device)
-    owners = builder.call(aten.index_put.default, nobody, [indices], numbered(layout.count))
+    owners = builder.call(aten.index_put.default, nobody, [indices], _numbered(builder, layout.count, layout.device))
     chosen = builder.call(aten.index.Tensor, values, [owners])
     result = builder.call(aten.where.self, builder.call(aten.ge.Scalar, owners, 0), chosen, old)
     return result
@@ -93,7 +109,7 @@ def scatter(builder: Builder, op: OpOverload, old: Value, new: Value, args: Sequ
     if not (layout.dtype.is_complex and (old.differentiable or new.differentiable)) or op is aten.as_strided.default:
         return SCATTERS[op](builder, old, new, *args)
     # The scatter operators have no derivative for complex numbers.
-    numbers = builder.call(aten.arange.default, layout.count, dtype=torch.int64, device=layout.device)
+    numbers = _numbered(builder, layout.count, layout.device)
     indices = builder.call(op, builder.reshape(numbers, layout.shape), *args)
     flat = builder.call(aten.index_put.default, builder.reshape(old, [layout.count]), [indices], new)
     return builder.reshape(flat, layout.shape)

@@ -19,9 +19,10 @@ from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result, Shapes
-from torchpure.tracing import aliases, custom_functions, higher_order, mutations, values
+from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, values
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
+from torchpure.tracing.random_stream import RandomStream
 from torchpure.tracing.special_calls import SPECIAL_CALLS
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.subclasses import is_wrapper
@@ -57,7 +58,9 @@ class Recorder(DispatchMode):
         self.history_nodes: list[Any] = []
         """Each `grad_fn` that user code was given."""
         self.storages: dict[int, tuple[torch.UntypedStorage, Handle]] = {}
-        self.generator_states: list[tuple[torch.Tensor, int]] = []
+        self.random_stream = RandomStream(self)
+        self.argument_ids: set[int] = set()
+        """The ids of the arguments' tensors, for which each call has others."""
         self.draws = 0
         self.made: list[weakref.ref[StandIn]] | None = None
         """Every stand-in, where a caller asks which of them are still in use."""
@@ -136,17 +139,13 @@ class Recorder(DispatchMode):
         return custom_functions.record(self, function, context, args, kwargs)
 
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if method in ("get_state", "initial_seed"):
-            with undisturbed():
-                state = call()
-            self.generator_states.append((state, self.draws))
-            return state
-        if method == "set_state" and any(args[0] is state and at == self.draws for state, at in self.generator_states):
-            return torch.default_generator  # Nothing was drawn since the state was taken.
-        raise self.refusal(
-            "The program seeds or rewinds the random generator, and a graph cannot.",
-            "Seed before calling the program, or use torchpure.functionalize.",
-        )
+        return self.random_stream.use(method, call, args)
+
+    def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return custom_functions.apply(self, function, original, args, kwargs)
+
+    def saving_with(self, hooks: Any, entering: bool) -> None:
+        saved_tensors.mark(self, hooks, entering)
 
     # Operators
 

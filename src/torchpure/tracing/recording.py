@@ -94,6 +94,7 @@ class Run:
         """What the program did to Python state, other than rebinding tensors."""
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
+        recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
         recorder.existing = self.given.slots.keys() | self.state.slots.keys()
 
     @contextmanager

@@ -136,6 +136,7 @@ class Trace(Graph):
     """Why gradients cannot be had from this trace, if so."""
     spent: bool = False
     """Whether the program ran `backward()` itself, which frees the history of its results."""
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
