@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -42,10 +42,14 @@ class Program:
         compiled._runners = Runners(self.stages, self._boundary, compiler)
         return compiled
 
-    def __str__(self) -> str:
+    def describe(self, stage: Literal["pure", "trace"] = "pure") -> str:
+        """The pure graph as Python text, or with "trace" the calls as they were recorded, writes included."""
         from torchpure.inspection.text import describe
 
-        return describe(self.stages)
+        return describe(self.stages, stage)
+
+    def __str__(self) -> str:
+        return self.describe()
 
     def _repr_html_(self) -> str:
         from torchpure.inspection.page import render

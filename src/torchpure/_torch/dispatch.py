@@ -175,3 +175,10 @@ def undisturbed() -> AbstractContextManager[None]:
 def autocast_settings() -> dict[str, torch.dtype]:
     devices = ("cpu", "cuda", "xpu", "mps")
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def python_bindings(name: str) -> list[Any]:
+    """The functions and methods, written in C++, that may call an operator of this name."""
+    found = (getattr(owner, name, None) for owner in (_C.TensorBase, _C._VariableFunctions, _C._nn))
+    special = (getattr(owner, name, None) for owner in (_C._linalg, _C._special, _C._fft))
+    return [binding for binding in (*found, *special) if callable(binding)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchpure._torch.operators import fast_callable
 from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables, variables_in
-from torchpure.ir.origin import located
+from torchpure.ir.tracebacks import lead_to_origin
 
 _REPLACED = (Value, Number, Graph)
 
@@ -30,18 +30,19 @@ def run_node(node: Node, environment: dict[Any, Any]) -> None:
             *map_nest(node.args, _REPLACED, look_up), **map_nest(node.kwargs, _REPLACED, look_up)
         )
     except Exception as error:
-        error.add_note(located(f"while running {node.op}", node.origin))
+        lead_to_origin(error, node.op, node.origin)
         raise
     bind(node.result, result, environment)
 
 
-def _run(graph: Graph, dying: list[list[Any]], *inputs: Any) -> Sequence[Any]:
+def _run(graph: Graph, dying: list[list[Any]], *inputs: Any) -> Any:
     environment = dict(zip(graph.inputs, inputs)) | graph.constants
     for node, finished in zip(graph.nodes, dying):
         run_node(node, environment)
         for variable in finished:
             del environment[variable]
-    return tuple(map_variables(graph.outputs, environment.__getitem__))
+    outputs = tuple(map_variables(graph.outputs, environment.__getitem__))
+    return outputs[0] if getattr(graph, "bare", False) else outputs
 
 
 def as_function(graph: Graph) -> Callable[..., Sequence[Any]]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from torchpure.ir.graph import Graph
-from torchpure.ir.interpreter import as_function
+from torchpure.emit.python import to_python
+from torchpure.ir.graph import Graph, Node, map_variables
+from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.symbols import bind_symbols
+from torchpure.runtime.inplace import with_writes
 from torchpure.stages import Stages
 
 Function = Callable[..., Sequence[Any]]
@@ -18,20 +20,30 @@ Compiler = Callable[[torch.fx.GraphModule, list[Any]], Function]
 
 def plain_function(graph: Graph) -> Function:
     """Runs a graph whose symbols are bound, call by call."""
-    return as_function(graph)
+    return to_python(graph)
 
 
 def executable(stages: Stages, example: list[Any], compiler: Compiler | str | None, in_place: bool) -> Function:
     """From the graph's inputs to the caller's results. `in_place` says that no written input overlaps another."""
     if compiler is None:
-        pure = plain_function(bind_symbols(stages.graph, stages.shapes))
-    elif compiler == "inductor":
+        graph, epilogue = with_writes(stages, in_place)
+        return plain_function(followed_by(bind_symbols(graph, stages.shapes), epilogue))
+    if compiler == "inductor":
         from torchpure.emit import inductor
 
         return inductor.executable(stages, example, in_place)
-    elif isinstance(compiler, str):
+    if isinstance(compiler, str):
         raise ValueError(f'There is no built-in compiler named {compiler!r}. Pass "inductor", or a function.')
-    else:
-        pure = compiler(stages.to_fx(stages.graph), list(example))
-    epilogue = plain_function(stages.lowered.epilogue)
-    return lambda *inputs: epilogue(*inputs, *pure(*inputs))
+    pure, finish = compiler(stages.to_fx(stages.graph), list(example)), plain_function(stages.lowered.epilogue)
+    return lambda *inputs: finish(*inputs, *pure(*inputs))
+
+
+def followed_by(graph: Graph, epilogue: Graph) -> Graph:
+    """One graph for both, without the outputs that the epilogue ignores."""
+    given = dict(zip(epilogue.inputs, [*graph.inputs, *graph.outputs]))
+
+    def actual(nest: Any) -> Any:
+        return map_variables(nest, lambda variable: given.get(variable, variable))
+
+    steps = [Node(n.op, actual(n.args), actual(n.kwargs), n.result, n.origin, n.effect) for n in epilogue.nodes]
+    return remove_dead_code(Graph(graph.inputs, graph.nodes + steps, actual(epilogue.outputs), graph.constants))

@@ -1,0 +1,13 @@
+"""Turns a pure graph's scatters, joins and pure twins back into writes, wherever no value can tell.
+
+1. `homes` walks backwards and says where each value should end up: in a written input, or in a join's result.
+2. `rewriter` walks forwards and writes wherever it can, while `buffers` notes which reads those writes would spoil.
+3. The writes at fault are forbidden, and step 2 runs again until none is.
+
+Regions are compared by the views that lead to them, never by strides, so the result holds on any back end.
+"""
+
+from torchpure.passes.reinplace.eager import Eager
+from torchpure.passes.reinplace.rewriter import Copy, Reinplaced, reinplace
+
+__all__ = ["Copy", "Eager", "Reinplaced", "reinplace"]

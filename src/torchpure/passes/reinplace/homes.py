@@ -1,0 +1,111 @@
+"""Where each value should be, so that the scatters, joins and write-backs after it have nothing left to copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure._torch.symbols import surely_same_shape
+from torchpure.ir.graph import Graph, Node, Value
+from torchpure.ops.facts import facts_of
+from torchpure.passes.reinplace import regions
+from torchpure.passes.reinplace.eager import Eager
+from torchpure.passes.reinplace.twins import InPlace, fits, in_place_form
+from torchpure.passes.reinplace.wrappers import is_custom_write, updated_operands
+from torchpure.purify.places import Place
+
+aten = torch.ops.aten
+
+
+class Home(NamedTuple):
+    owner: Value
+    """A written input, or the last of a chain of updates to a temporary."""
+    place: Place
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.op, OpOverload) and facts_of(node.op).view and isinstance(node.args[0], Value)
+
+
+def is_join(node: Node) -> bool:
+    """A `cat` that neither converts its operands nor skips one."""
+    if node.op is not aten.cat.default:
+        return False
+    whole = node.result.layout
+    layouts = [piece.layout for piece in node.args[0]]
+    return all((layout.dtype, layout.device, layout.empty) == (whole.dtype, whole.device, False) for layout in layouts)
+
+
+class Homes:
+    """A home is a wish: the last consumer's. The rewriter checks what it does about it."""
+
+    def __init__(self, graph: Graph, writes: Mapping[int, int], eager: Eager) -> None:
+        self.eager = eager
+        self.of: dict[Value, Home] = {}
+        self.delivers: dict[Value, Value] = {}
+        """For a value that is copied to its home as it is: the operand of the scatter or join that it turns into."""
+        self.in_place: dict[Node, InPlace] = {}
+        self._views = {value: node for node in graph.nodes if is_view(node) for value in node.results}
+        for output, position in writes.items():
+            target = graph.inputs[position]
+            self._deliver(graph.outputs[output], Home(target, regions.root_for(target)))
+        for node in reversed(graph.nodes):
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        if is_view(node):
+            return self._through_view(node)
+        if form := in_place_form(node):
+            self.in_place[node] = form
+        if node.op in regions.SCATTERED_VIEWS:
+            view, (owner, place) = regions.view_of_scatter(node), self._own(node.result)
+            self.of.setdefault(node.args[0], Home(owner, place))
+            self._deliver(node.args[1], Home(owner, regions.viewed(place, view)[0]))
+        elif not self.eager.is_write(node):
+            return
+        elif is_join(node):
+            owner, place = self._own(node.result)
+            for piece, part in zip(node.args[0], regions.pieces_of(place, node)):
+                self._deliver(piece, Home(owner, part))
+        else:
+            for operand, result in form.pairs if form else updated_operands(node):
+                if (result in self.of or is_custom_write(node)) and fits(operand, result):
+                    self.of.setdefault(operand, self._own(result))
+
+    def _own(self, value: Value) -> Home:
+        return self.of.setdefault(value, Home(value, regions.root_for(value)))
+
+    def _deliver(self, value: Value, home: Home) -> None:
+        same = value.layout.dtype == home.place.dtype and surely_same_shape(value.layout.shape, home.place.shape)
+        if same and not value.layout.empty and value not in self.of:
+            self.of[value], self.delivers[value] = home, value
+
+    def _through_view(self, node: Node) -> None:
+        parent = node.args[0]
+        for value in node.results:
+            if value in self.of and parent not in self.of:
+                owner, place = self.of[value]
+                if (outer := regions.unviewed(place, node)) is None:
+                    self._find_base(value)
+                    continue
+                self.of[parent] = Home(owner, outer)
+                if value in self.delivers:
+                    self.delivers[parent] = self.delivers.pop(value)
+
+    def _find_base(self, part: Value) -> None:
+        """A part that goes back to where it was cut from gives its whole a home."""
+        owner, place = self.of[part]
+        frame, chain, base = place.frame, [], part
+        while base in self._views:
+            chain.append((self._views[base], base))
+            base = self._views[base].args[0]
+            if base.layout.dtype == frame.dtype and surely_same_shape(base.layout.shape, frame.shape):
+                found = frame
+                for view, value in reversed(chain):
+                    found = regions.viewed(found, view)[view.results.index(value)]
+                if found is place:
+                    self.of.setdefault(base, Home(owner, frame))
+                    return

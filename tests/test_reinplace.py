@@ -1,0 +1,278 @@
+"""Re-inplacing: the same results as the pure graph and eager, and no copy that eager does not make."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torchpure
+from benchmarks.workloads import WORKLOADS
+from torchpure.passes.reinplace import rewriter
+from torchpure.runtime.inplace import remaining_copies
+
+aten = torch.ops.aten
+
+
+class Allocations(TorchDispatchMode):
+    """The sizes of the storages that calls allocate, in bytes."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        given = {item.untyped_storage().data_ptr() for item in tree_leaves((args, kwargs)) if torch.is_tensor(item)}
+        storages = [item.untyped_storage() for item in tree_leaves(result) if torch.is_tensor(item)]
+        self.sizes += [storage.nbytes() for storage in storages if storage.data_ptr() not in given]
+        return result
+
+
+def allocations(function, *args):
+    with Allocations() as mode:
+        function(*args)
+    return mode.sizes
+
+
+def agrees(function, *args, **options):
+    def candidate(*given):
+        return torchpure.capture(function, given, **options)(*given)
+
+    report = torchpure.check(function, args, candidate=candidate)
+    assert report.ok and report.eager_error is None, report
+
+
+@pytest.fixture
+def storing_early(monkeypatch):
+    """Treats small tensors as large ones are treated."""
+    monkeypatch.setattr(rewriter, "LARGE", 0)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_allocate_no_more_than_eager(name, storing_early):
+    function, args = WORKLOADS[name](40)
+    agrees(function, *args)
+    program = torchpure.capture(function, args)
+    assert remaining_copies(program.stages) == []
+    assert sum(allocations(program, *args)) <= sum(allocations(function, *args)) + 256
+
+
+def one_row(x):
+    x[1].add_(1)
+
+
+def two_rows(x):
+    x[0].add_(1)
+    x[2].mul_(x[1])
+
+
+def many_rows(x):
+    for row in (0, 2, 3, 5):
+        x[row].add_(row)
+
+
+def columns(x):
+    for column in range(1, 8):
+        x[:, column] += x[:, column - 1]
+
+
+def nested_boxes(x):
+    x.mul_(2)
+    for row, column in ((0, 0), (0, 3), (2, 1), (4, 4), (4, 6)):
+        x[row : row + 2, column].neg_()
+    x.add_(1)
+
+
+def through_a_reshape(x):
+    flat = x.view(-1)
+    for start in (3, 17, 30):
+        flat[start : start + 9].add_(1)
+
+
+def through_a_chain(x):
+    x.t()[1:].view(7, 2, 3)[:, 1].unsqueeze(0).clamp_(min=0)
+
+
+def steps_and_diagonals(x):
+    x[:, ::2].add_(1)
+    x.diagonal().zero_()
+    x[1::2].mul_(3)
+
+
+def sweeps(x):
+    for _ in range(3):
+        for row in range(1, 6):
+            x[row] -= x[row - 1]
+
+
+def listed(x):
+    torch._foreach_add_([x[0], x[1], x[3]], 2)
+
+
+@torch.library.custom_op("test_reinplace::bump", mutates_args=("target",))
+def bump(target: torch.Tensor, amount: float) -> None:
+    target.add_(amount)
+
+
+def custom(x):
+    bump(x, 1.0)
+    bump(x[2, 1:], 2.0)
+
+
+WRITERS = [
+    one_row,
+    two_rows,
+    many_rows,
+    columns,
+    nested_boxes,
+    through_a_reshape,
+    through_a_chain,
+    steps_and_diagonals,
+    sweeps,
+    listed,
+    custom,
+]
+
+
+@pytest.mark.parametrize("function", WRITERS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_allocate_nothing(function, dynamic):
+    x = torch.randn(6, 8)
+    options = {"dynamic_shapes": [{0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}]} if dynamic else {}
+    agrees(function, x, **options)
+    assert allocations(torchpure.capture(function, (x,), **options), x) == []
+
+
+@pytest.mark.parametrize("function", WRITERS)
+def test_writes_to_a_temporary_allocate_only_that(function):
+    def outer(x):
+        y = x * 2
+        function(y)
+        return y
+
+    x = torch.randn(6, 8)
+    agrees(outer, x)
+    assert allocations(torchpure.capture(outer, (x,)), x) == [x.nbytes]
+
+
+def test_dead_temporaries_are_used_again():
+    x = torch.randn(8)
+    assert allocations(torchpure.capture(lambda x: ((x * 2).sin() + 1).relu(), (x,)), x) == [x.nbytes]
+
+
+def test_a_value_that_is_read_later_is_kept():
+    def function(x):
+        old = torch.empty_like(x[0]).copy_(x[0])
+        x[0].add_(1)
+        return old * 2
+
+    agrees(function, torch.randn(3, 4))
+    (copy,) = remaining_copies(torchpure.capture(function, (torch.randn(3, 4),)).stages)
+    assert (copy.size, copy.reason, copy.input) == (16, "the old value is read later", 0)
+    assert copy.origin.user_frame().text == "x[0].add_(1)"
+
+
+def test_an_error_leaves_only_what_eager_had_written(storing_early):
+    def function(x, y, z, index):
+        new, joined = x + 1, torch.cat([z[1:], z[:1]])
+        y.add_(1)
+        picked = y[index]
+        x.copy_(new)
+        z.copy_(joined)
+        y.add_(1)
+        return picked
+
+    x, y, z = torch.zeros(4), torch.zeros(4), torch.arange(4.0)
+    program = torchpure.capture(function, (x, y, z, torch.tensor([0])))
+    with pytest.raises(IndexError):
+        program(x, y, z, torch.tensor([9]))
+    assert (x.tolist(), z.tolist()) == ([0] * 4, [0, 1, 2, 3])
+    assert y.tolist() in ([0] * 4, [1] * 4)
+
+
+def test_an_assumed_branch_is_checked_before_any_write():
+    def function(x):
+        x.add_(1)
+        return x * 2 if x.sum() > 0 else x
+
+    program, x = torchpure.capture(function, (torch.ones(3),), assume_branches=True), torch.full((3,), -5.0)
+    with pytest.raises(RuntimeError):
+        program(x)
+    assert x.tolist() == [-5] * 3
+
+
+def test_a_write_moves_the_version_counter():
+    def function(x):
+        for _ in range(40):
+            x[0].add_(1)
+
+    x, weight = torch.ones(2, 2), torch.ones(2, requires_grad=True)
+    program = torchpure.capture(function, (x,))
+    program(x)
+    loss = (x * weight).sum()
+    program(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def _statement(chance):
+    def part(name, rows, columns):
+        name = chance.choice(
+            [name] * 4 + [f"{name}.t()", f"{name}.t().contiguous().t()", f"{name}.view(36).view(6, 6)"]
+        )
+        row, column = chance.randint(0, 6 - rows), chance.randint(0, 6 - columns)
+        if chance.random() < 0.15 and columns <= 3:
+            return f"{name}[{row}:{row + rows}, {column % 2}::2][:, :{columns}]"
+        if chance.random() < 0.15 and "t()" not in name:
+            start = chance.randint(0, 36 - rows * columns)
+            return f"{name}.view(-1)[{start}:{start + rows * columns}].view({rows}, {columns})"
+        return f"{name}[{row}:{row + rows}, {column}:{column + columns}]"
+
+    size = chance.choice([(1, 6), (1, 6), (1, 6), (6, 1), (2, 2), (1, 1), (3, 6), (6, 6)])
+    target, source = (part(chance.choice("xxxyzz"), *size) for _ in range(2))
+    return chance.choice(
+        [
+            f"{target}.add_(1)",
+            f"{target}.mul_({source} % 3)",
+            f"{target}.copy_({source} + 1)",
+            f"{target}.copy_(torch.empty{size}.copy_({source}))",
+            f"kept.append(torch.empty{size}.copy_({source}))",
+            f"kept.append({source} * 2)",
+            f"kept.append({source} + 1); {target}.copy_(kept[-1])",
+            f"{target}.copy_(torch.cat([{source}[:1], {source}[1:] + 1]))",
+            f"bump({target}, 1.0)",
+        ]
+    )
+
+
+def _random_program(seed):
+    chance = random.Random(seed)
+    start = chance.choice(["x + 1", "torch.zeros(6, 6)", "torch.empty(6, 6).copy_(y)", "x.t().contiguous()"])
+    statements = [f"z, kept = {start}, []", *(_statement(chance) for _ in range(chance.randint(2, 12)))]
+    returned = chance.choice(["z, kept", "z[1], [item + 1 for item in kept]", "kept"])
+    return "\n    ".join(["def program(x, y):", *statements, f"return {returned}"])
+
+
+def _check_random_programs(seeds, monkeypatch):
+    for seed in seeds:
+        monkeypatch.setattr(rewriter, "LARGE", seed % 2 * 1000)
+        names, source = {"torch": torch, "bump": bump}, _random_program(seed)
+        exec(source, names)
+        ours, theirs = ([torch.arange(36.0).view(6, 6).clone(), torch.ones(6, 6).cumsum(0)] for _ in range(2))
+        results, expected = torchpure.capture(names["program"], ours)(*ours), names["program"](*theirs)
+        torch.testing.assert_close((results, ours), (expected, theirs), msg=f"seed {seed}\n{source}")
+        storages = [item.untyped_storage().data_ptr() for item in tree_leaves((results, ours))]
+        assert len(set(storages)) == len(storages), f"seed {seed}\n{source}"
+
+
+def test_random_box_programs(monkeypatch):
+    _check_random_programs(range(80), monkeypatch)
+
+
+@pytest.mark.slow
+def test_many_random_box_programs(monkeypatch):
+    _check_random_programs(range(80, 1500), monkeypatch)
