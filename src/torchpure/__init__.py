@@ -1,9 +1,10 @@
 """Turns PyTorch programs, with their in-place writes, views and subclasses, into pure graphs."""
 
+from torchpure.backends import backend
 from torchpure.errors import CaptureError, GuardError
 from torchpure.exporting import export, to_onnx
 from torchpure.inspection.check import Report, check
 from torchpure.live import functionalize
 from torchpure.program import Program, capture
 
-__all__ = ["CaptureError", "GuardError", "Program", "Report", "capture", "check", "export", "functionalize", "to_onnx"]
+__all__ = ["CaptureError", "GuardError", "Program", "Report", "backend", "capture", "check", "export", "functionalize", "to_onnx"]

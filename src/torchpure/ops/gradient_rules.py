@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from torchpure._torch import patches
 from torchpure._torch.dispatch import transforms_are_active
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 
 aten = torch.ops.aten
@@ -78,13 +80,53 @@ def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
 
+@dataclass(eq=False)
+class Saving:
+    """Marks the start of a block whose tensors are saved through hooks, or without any are computed again."""
+
+    hooks: Any
+
+    def __call__(self) -> None:
+        pass
+
+    def run(self, body: Callable[..., Any], may_draw: bool, *operands: Any) -> Any:
+        if self.hooks is not None:
+            with self.hooks:
+                return body(*operands)
+        if transforms_are_active():
+            return body(*operands)
+        return checkpoint(body, *operands, use_reentrant=False, preserve_rng_state=may_draw)
+
+
+def end_of_saving() -> None:
+    pass
+
+
+def is_rule(op: Any) -> bool:
+    return getattr(op, "__module__", None) == __name__
+
+
+Overwritten = Callable[[int], bool]
+"""Says of a rule's tensor, by its position, whether the program writes it later."""
+
+
 class _Substitution(TorchFunctionMode):
-    def __init__(self, values: dict[int, Tensor]) -> None:
+    def __init__(self, callback: Callback, values: Sequence[Tensor]) -> None:
         super().__init__()
-        self.values = values
+        self.overwritten, self.values = callback.overwritten, values
+        self.positions = {id(tensor): position for position, tensor in enumerate(callback.enclosed)}
+
+    def _value_of(self, tensor: Tensor) -> Tensor:
+        position = self.positions.get(id(tensor))
+        if position is not None and self.overwritten(position):
+            raise CaptureError(
+                f"A hook or a custom backward uses a tensor of shape {tuple(self.values[position].shape)} that the "
+                "program writes afterwards, and only its earlier value is kept. Give that code a clone."
+            )
+        return tensor if position is None else self.values[position]
 
     def replace(self, nest: Any) -> Any:
-        return map_nest(nest, Tensor, lambda tensor: self.values.get(id(tensor), tensor))
+        return map_nest(nest, Tensor, self._value_of)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*self.replace(args), **self.replace(kwargs or {}))
@@ -92,15 +134,16 @@ class _Substitution(TorchFunctionMode):
 
 @dataclass(eq=False)
 class Callback:
-    """User code that runs during backward, and the stand-ins that it closed over at capture."""
+    """User code that runs during backward, and the tensors of the capture that it closed over."""
 
     function: Any
-    standins: Sequence[Tensor]
+    enclosed: Sequence[Tensor]
+    overwritten: Overwritten
 
     def run(self, function: Callable[..., Any], values: Sequence[Tensor], *args: Any) -> Any:
-        if not self.standins:
+        if not self.enclosed:
             return function(*args)
-        with _Substitution(dict(zip(map(id, self.standins), values))) as mode:
+        with _Substitution(self, values) as mode:
             return mode.replace(function(*args))
 
 
@@ -136,6 +179,8 @@ class CustomBackward:
     function: Any
     callback: Callback
     attributes: dict[str, Any]
+    takes_tensor: list[bool]
+    """For each of the Function's arguments."""
     positions: list[int | None]
     """For each of the Function's outputs, its place among the differentiable ones."""
     outputs: list[tuple[Any, torch.dtype, torch.device] | None]
@@ -143,6 +188,12 @@ class CustomBackward:
     """For each saved tensor, which differentiable output it is."""
     saved_for_backward: int
     """The rest were saved for forward mode."""
+    overwritten: Overwritten
+    """Of the saved tensors."""
+    materializes: bool
+    """Whether a missing gradient arrives as zeros."""
+    hooks: tuple[dict[int, Any], dict[int, Any]]
+    """What the program has put on the Function's node, to run before and after it. Module hooks work so."""
 
     def __call__(
         self, values: list[Tensor], inputs: list[Any], saved: list[Any], closure: list[Tensor]
@@ -168,6 +219,7 @@ class _Replayed(torch.autograd.Function):
         for index, position in enumerate(context.rule.saved_outputs):
             kept[index] = kept[index] if position is None else output[position]
         context.total = len(tensors)
+        context.set_materialize_grads(context.rule.materializes)
         context.save_for_backward(*kept)
         context.save_for_forward(*kept)
 
@@ -182,15 +234,23 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         rule, inputs = context.rule, context.counts[0]
-        given = [
-            gradients[position] if position is not None else output and _zeros(*output)
+        if any(map(rule.overwritten, range(rule.saved_for_backward))):
+            raise overwritten_error(f"a tensor that was saved for {rule}")
+        given = tuple(
+            gradients[position] if position is not None else _zeros(*output) if output and rule.materializes else None
             for position, output in zip(rule.positions, rule.outputs)
-        ]
+        )
+        before, after = rule.hooks
+        for hook in before.values():
+            given = hook(given) or given
         name = "vjp" if "vjp" in vars(rule.function) else "backward"
         results = _Replayed._call(context, name, slice(rule.saved_for_backward), given)
         if len(results) < inputs or any(extra is not None for extra in results[inputs:]):
             raise RuntimeError(f"{rule} returned {len(results)} gradients for {inputs} inputs")
-        return None, None, *results[:inputs], *[None] * (context.total - inputs)
+        results = results[:inputs]
+        for hook in after.values():
+            results = _hooked(hook, results, given, rule.takes_tensor, context.needs_input_grad[2:])
+        return None, None, *results, *[None] * (context.total - inputs)
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:
@@ -199,6 +259,22 @@ class _Replayed(torch.autograd.Function):
             context, "jvp", slice(rule.saved_for_backward, None), tangents[2 : 2 + context.counts[0]]
         )
         return tuple(result for result, position in zip(results, rule.positions) if position is not None)
+
+
+def _hooked(
+    hook: Any, results: Sequence[Any], given: Any, takes_tensor: list[bool], needed: Sequence[bool]
+) -> tuple[Any, ...]:
+    """A node's hook sees one gradient for each tensor argument, and may return others."""
+    seen = tuple(result if need else None for result, is_tensor, need in zip(results, takes_tensor, needed) if is_tensor)
+    changed = iter(hook(seen, given) or seen)
+    return tuple(next(changed) if is_tensor else None for is_tensor in takes_tensor)
+
+
+def overwritten_error(tensor: str) -> RuntimeError:
+    """Starts as eager's does."""
+    return RuntimeError(
+        f"one of the variables needed for gradient computation has been modified by an inplace operation: {tensor}"
+    )
 
 
 def _zeros(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import no_autocast
+from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
-from torchpure.errors import GuardError
-from torchpure.runtime.execution import Compiler, Function, executable
+from torchpure.errors import CaptureError, GuardError
+from torchpure.ir.graph import Graph
+from torchpure.ops.gradient_rules import CustomBackward, Hook, Saving, with_own_version
+from torchpure.passes.dead_code import remove_dead_code
+from torchpure.passes.saving import gather_saving_blocks
+from torchpure.passes.symbols import bind_symbols
+from torchpure.runtime.assumptions import where_sizes_allow
+from torchpure.runtime.execution import Compiler, Function, executable, plain_function
 from torchpure.runtime.training import Training
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
@@ -20,41 +27,89 @@ from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.structure import KnownObjects
 
 
-def split(outer: Stages, pure: Function, declared: list[Any], example: list[Any], compiler: Compiler | str) -> Function:
-    names = [given.name for given in outer.signature.inputs]
-    distinct = [item.view_as(item) if isinstance(item, torch.Tensor) else item for item in example]
-    function = _Opaque(pure)
-    arguments = Arguments(function, distinct, {}, names, numbers=True)
+def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None) -> Function:
+    """Runs a graph that is built for gradients: under autograd as it stands, or split in two for a compiler."""
+    graph = remove_dead_code(graph)
+    whole = plain_function(gather_saving_blocks(bind_symbols(graph, stages.shapes)))
+    if compiler is None:
+        return whole
+    compiled: Function | None = None
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        nonlocal compiled
+        if transforms_are_active() or forward_mode_is_active():
+            return whole(*inputs)
+        if compiled is None:
+            try:
+                compiled = where_sizes_allow(stages, partial(_split, stages, graph, whole, inputs, compiler), lambda: whole)
+            except CaptureError as error:
+                warnings.warn(f"torchpure trains this program without its compiler. {error}", stacklevel=2)
+                compiled = whole
+        return compiled(*inputs)
+
+    return run
+
+
+def split(stages: Stages, pure: Any, declared: Any, example: Any, compiler: Any) -> Function:
+    return differentiable(stages, stages.for_gradients([getattr(v, "differentiable", False) for v in declared]).graph, compiler)
+
+
+def _split(outer: Stages, graph: Graph, whole: Function, example: Sequence[Any], compiler: Compiler | str) -> Function:
+    """Records the graph again, with real autograd running."""
 
     def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
-        pairs = list(zip(leaves, declared))
+        pairs = list(zip(leaves, graph.inputs))
         recorder.twins.declared.update((id(t), (v.layout, 0)) for t, v in pairs if isinstance(t, torch.Tensor))
         return [leaf if isinstance(leaf, torch.Tensor) else symbol for leaf, symbol in pairs]
 
-    tracer = Tracer(function, arguments, declare, shapes=lambda: outer.shapes)
-    stages = outer.with_history(tracer)
+    function, names = _Opaque(whole), [given.name for given in outer.signature.inputs]
+    arguments = Arguments(function, list(map(_unrelated, example)), {}, names, numbers=True)
+    stages = outer.with_history(Tracer(function, arguments, declare, shapes=lambda: outer.shapes))
     tensor_count = sum(map(torch.is_tensor, example))
-    constants = stages.recording.parts[tensor_count:]
+    constants, result = stages.recording.parts[tensor_count:], stages.recording.result
+    user_code = list(_user_code(graph))
+    stages.recording.backward.user_code += [*user_code, outer.tracer.function] if user_code else []
     step = _TrainingStep(stages, compiler)
+    if user_code or stages.shapes.has_symbols:
+        step.rehearse()
 
     def run(*inputs: Any) -> Any:
         parts = [*inputs[:tensor_count], *constants]
 
         def build(results: Sequence[Any], known: KnownObjects) -> Any:
             known += parts
-            return stages.recording.result.build(iter(results), known)
+            return result.build(iter(results), known)
 
         return step.call(parts, parts, [*parts, *inputs[tensor_count:]], build)
 
     return run
 
 
+def _unrelated(item: Any) -> Any:
+    """With a history of its own. As a leaf it would seem to be saved for backward."""
+    if not isinstance(item, torch.Tensor):
+        return item
+    return with_own_version(item.detach().requires_grad_(item.requires_grad))
+
+
+def _user_code(graph: Graph) -> Iterator[Any]:
+    for node in graph.nodes:
+        if isinstance(node.op, Hook | CustomBackward) and node.op.callback is not None:
+            yield node.op.callback.function
+        elif isinstance(node.op, Saving) and node.op.hooks is not None:
+            yield node.op.hooks.unpack_hook
+
+
 def through_history(outer: Stages, compiler: Compiler | str | None) -> Callable[[Entry], Any]:
+    """For a program whose graph is not differentiable as it stands, and that was recorded with its history."""
     stages = outer.training
     if stages is None:
         raise GuardError("Expected a call that needs no gradient, as at capture. Capture again, or use no_grad.")
     stages.trace.reads_requires_grad = True
-    boundary, step = Boundary(stages.recording, stages.accesses), _TrainingStep(stages, compiler)
+    step = _TrainingStep(stages, compiler)
+    if stages.shapes.has_symbols and not stages.trace.has_subclasses:
+        step.rehearse()
+    boundary = Boundary(stages.recording, stages.accesses)
 
     def run(given: Entry) -> Any:
         entry = boundary.enter(*boundary.arguments.split(given.values))
@@ -84,10 +139,18 @@ class _TrainingStep:
         self.training = Training(history, stages.passes, partial(executable, compiler=compiler, in_place=False))
         self.forward: Function | None = None
 
+    def rehearse(self) -> None:
+        try:
+            self.training.rehearse()
+        except CaptureError:
+            raise
+        except Exception:
+            pass  # Eager's own errors are due in the backward pass, if there is one.
+
     def call(self, tensors: Any, parts: Any, inputs: list[Any], build: Callable[[Any, KnownObjects], Any]) -> Any:
         def forward(known: KnownObjects) -> Any:
-            detached = [item.detach() if isinstance(item, torch.Tensor) else item for item in inputs]
             if self.forward is None:
+                detached = [item.detach() if isinstance(item, torch.Tensor) else item for item in inputs]
                 self.forward = executable(self.stages, detached, self.compiler, in_place=False)
             results = self.forward(*inputs)
             end = len(results) - self.symbols

@@ -6,22 +6,26 @@ recorded when gradients first arrive, since only then are their types known, and
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from torchpure._torch import tensors
+from torchpure._torch.autograd import keeps_graph, without_dynamo
 from torchpure._torch.dispatch import no_autocast
-from torchpure._torch.symbols import SYMBOLIC
+from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
+from torchpure.ops.gradient_rules import overwritten_error
 from torchpure.passes.pipeline import Passes
+from torchpure.purify.sharing import accesses_of
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.history import History
 from torchpure.tracing.record import Tracer
 from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import Flattener, KnownObjects
 from torchpure.tracing.subclasses import is_wrapper, take_apart
 
@@ -34,6 +38,7 @@ Forward = Callable[[KnownObjects], tuple[Any, Sequence[torch.Tensor], Sequence[A
 
 class Training:
     def __init__(self, history: History, passes: Passes, prepare: Prepare) -> None:
+        _check(history)
         self.history, self.passes, self.prepare = history, passes, prepare
         self.backwards: dict[Hashable, _Backward] = {}
 
@@ -44,9 +49,18 @@ class Training:
         for tensor, token in zip(step.rewritten, outputs[len(outputs) - len(step.rewritten) :]):
             version = tensors.version_of(tensor)
             _Rewritten.apply(tensor, token)
-            tensors.restore_version(tensor, version or 0)  # The write itself has moved it already.
+            if not is_wrapper(type(tensor)):  # The write itself has moved a plain tensor's version already.
+                tensors.restore_version(tensor, version or 0)
         result, step.result, step.rewritten = step.result, None, []
         return result
+
+    def rehearse(self) -> None:
+        """Records a backward pass early, for its `CaptureError` and for what it assumes of sizes."""
+        history = self.history
+        if history.roots and all(len(layouts) == 1 for layouts in history.root_layouts):
+            like = [Layout.make(root.dtype, root.device, root.shape) for (root,) in history.root_layouts]
+            kept = [handle.layout for _, handle in history.standins()]
+            _record(history, *([layout.on_meta_device() for layout in layouts] for layouts in (like, kept)))
 
     def backward(self, tangents: Sequence[Any], step: _Step, saved: Sequence[torch.Tensor]) -> Sequence[Any]:
         tangents = [t if t is None or is_wrapper(type(t)) else t.resolve_conj().contiguous() for t in tangents]
@@ -55,10 +69,24 @@ class Training:
         parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
         wrapped = any(is_wrapper(type(tangent)) for tangent in tangents)
         key = (repr(structures), *map(Layout.of, parts)) if wrapped else tuple(tangent is None for tangent in tangents)
-        kept = [*step.parts, *saved]
+        kept = [*step.inputs, *saved]
         if key not in self.backwards:
             self.backwards[key] = _Backward(self, tangents, kept, step.numbers)
         return self.backwards[key].run(tangents, parts, kept, step)
+
+
+def _check(history: History) -> None:
+    if history.obstacle is not None:
+        raise CaptureError(
+            f"The program {history.obstacle}, and a forward and a backward graph cannot. Do that outside the function."
+        )
+    accesses = accesses_of(history.trace, ()) if history.rewritten else []
+    members = Counter(access.group for access in accesses)
+    if any(members[access.group] > 1 for access in accesses if access.handle in history.rewritten_handles):
+        raise CaptureError(
+            "Two inputs share memory that the program writes, and a recorded backward pass would take them for "
+            "unrelated tensors. Pass their base and take the views inside the function, or call it under no_grad."
+        )
 
 
 class _Step:
@@ -66,7 +94,8 @@ class _Step:
 
     def __init__(self, training: Training, rewritten: list[Any], parts: Sequence[Any], forward: Forward) -> None:
         self.training, self.rewritten, self.forward = training, rewritten, forward
-        self.parts = [part.detach() for part in parts]
+        self.inputs = [part.detach() if needed else None for part, needed in zip(parts, training.history.needs_input)]
+        """Kept by hand, since only those that the backward graph reads must stay unchanged."""
         self.versions: list[int | None] = []
         self.numbers: Sequence[Any] = ()
         self.result: Any = None
@@ -78,17 +107,26 @@ class _Joint(torch.autograd.Function):
         known = KnownObjects()
         step.result, saved, step.numbers = step.forward(known)
         del step.forward
-        step.versions = [tensors.version_of(part) for part in step.parts]
+        step.versions = [None if part is None else tensors.version_of(part) for part in step.inputs]
         context.step = step
         context.set_materialize_grads(False)
-        context.save_for_backward(*saved)
+        context.save_for_backward(None, *saved)  # With nothing saved, autograd would allow a second backward pass.
         return *(root for _, root in sorted(known.roots.items())), *(tensor.detach() for tensor in step.rewritten)
 
     @staticmethod
-    @once_differentiable
+    @without_dynamo
     def backward(context: Any, *tangents: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A recorded backward graph has no second derivative, so create_graph=True cannot pass through it. "
+                "Use the program without `compile`, or take the first derivative inside the captured function."
+            )
+        step = context.step
         with no_autocast():
-            return None, *context.step.training.backward(tangents, context.step, context.saved_tensors)
+            gradients = step.training.backward(tangents, step, context.saved_tensors[1:])
+        if not keeps_graph():
+            step.inputs = []
+        return None, *gradients
 
 
 class _Rewritten(torch.autograd.Function):
@@ -104,63 +142,66 @@ class _Rewritten(torch.autograd.Function):
         return torch.zeros_like(gradient), gradient
 
 
+def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple[Tracer, Recording]:
+    roots, targets, user_code = history.roots, list(history.targets.values()), history.user_code
+
+    def backward(*given: Any) -> Any:
+        assert user_code is not None  # Named here, so that its side effects are noticed.
+        starts, gradients = zip(*((root, tangent) for root, tangent in zip(roots, given) if tangent is not None))
+        return torch.autograd.grad(starts, targets, gradients, retain_graph=True, allow_unused=True)
+
+    def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
+        declared = recorder.twins.declared
+        for tensor, handle in (*history.standins(), *zip(history.examples, history.input_handles)):
+            declared[id(tensor)] = handle.layout, handle.offset
+        recorder.trace.numbers += history.symbols
+        for index, tangent in enumerate(given):
+            flatten = Flattener()
+            take_apart(tangent, "", flatten) if tangent is not None else None
+            parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
+            for part, layout in zip(parts, history.tangent_layouts(index, parts)):
+                declared.update({id(part): (layout, 0)} if layout else {})
+        return leaves
+
+    given = [tangent if tangent is None or is_wrapper(type(tangent)) else tangent.detach() for tangent in tangents]
+    tracer = Tracer(backward, Arguments(backward, given, {}), declare, autograd=True, shapes=lambda: history.shapes)
+    standins = [standin for standin, _ in history.standins()]
+    before = [standin.computed for standin in standins]
+    try:
+        for standin, tensor in zip(standins, kept):
+            standin.computed = tensor
+        recording = tracer.record()
+    finally:
+        for standin, tensor in zip(standins, before):
+            standin.computed = tensor
+    for change in (*recording.updates, *recording.setup):
+        raise CaptureError(
+            f"A hook or a custom backward assigns `{change.name.removeprefix('user_code.')}`, and a backward graph cannot. "
+            "Copy into a tensor that exists beforehand."
+        )
+    return tracer, recording
+
+
 class _Backward:
-    def __init__(
-        self, training: Training, tangents: list[Any], kept: list[torch.Tensor], numbers: Sequence[Any]
-    ) -> None:
+    def __init__(self, training: Training, tangents: list[Any], kept: list[Any], numbers: Sequence[Any]) -> None:
         history = training.history
-        standins = history.standins()
-        roots, targets, hooks = history.roots, list(history.targets.values()), history.hooks
-
-        def backward(*given: Any) -> Any:
-            assert hooks is not None  # Named here, so that their side effects are noticed.
-            pairs = [(root, tangent) for root, tangent in zip(roots, given) if tangent is not None]
-            with torch.autograd.set_multithreading_enabled(False):
-                starts, gradients = zip(*pairs)
-                return torch.autograd.grad(starts, targets, gradients, retain_graph=True, allow_unused=True)
-
-        def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
-            recorder.twins.declared.update((id(s), (handle.layout, handle.offset)) for s, handle in standins)
-            recorder.trace.numbers += history.symbols
-            for index, tangent in enumerate(given):
-                flatten = Flattener()
-                take_apart(tangent, "", flatten) if tangent is not None else None
-                parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
-                for part, layout in zip(parts, history.tangent_layouts(index, parts)):
-                    recorder.twins.declared.update({id(part): (layout, 0)} if layout else {})
-            return leaves
-
-        given = [tangent if tangent is None or is_wrapper(type(tangent)) else tangent.detach() for tangent in tangents]
-        tracer = Tracer(backward, Arguments(backward, given, {}), declare, autograd=True, shapes=lambda: history.shapes)
-        before = [standin.computed for standin, _ in standins]
-        try:
-            for (standin, _), tensor in zip(standins, kept):
-                standin.computed = tensor
-            recording = tracer.record()
-        finally:
-            for (standin, _), tensor in zip(standins, before):
-                standin.computed = tensor
-        positions = {id(standin): position for position, (standin, _) in enumerate(standins)}
-        others = [item for item in recording.inputs if not item.is_argument]
-        self.sources: list[Any] = [positions.get(id(item.tensor), item.tensor) for item in others]
+        tracer, recording = _record(history, tangents, kept)
+        positions = {id(standin): position for position, (standin, _) in enumerate(history.standins())}
+        positions |= {id(example): position for position, example in enumerate(history.examples)}
+        first = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
+        self.sources: list[Any] = [positions.get(id(part), part) for part in recording.parts[first:]]
         """For each input after the tangents: its position among the kept tensors, or a tensor that a hook uses."""
-        self.structures = [item.structure for item in others]
         self.result = recording.result
-        example = [*recording.parts, *numbers]
+        example = [*recording.parts[:first], *self._inputs(kept), *numbers]
         self.function = training.prepare(Stages(tracer, recording, training.passes), example)
-        recording.parts, recording.inputs, recording.arguments.values, recording.arguments.leaves = [], [], [], []
 
-    def run(self, tangents: list[Any], parts: list[torch.Tensor], kept: list[torch.Tensor], step: _Step) -> Any:
-        inputs, known = list(parts), [tangent for tangent in tangents if tangent is not None]
-        for source, structure in zip(self.sources, self.structures):
-            if not isinstance(source, int):
-                structure.gather(source, inputs)
-                continue
-            if source < len(step.versions) and tensors.version_of(kept[source]) != step.versions[source]:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"an input of shape {tuple(kept[source].shape)} was written after the forward pass"
-                )
-            inputs.append(kept[source].detach())
-        inputs = [item for item in inputs if not isinstance(item, SYMBOLIC)]
-        return self.result.build(iter(self.function(*inputs, *step.numbers)), known)
+    def _inputs(self, kept: list[Any]) -> list[torch.Tensor]:
+        return [(kept[source] if isinstance(source, int) else source).detach() for source in self.sources]
+
+    def run(self, tangents: list[Any], parts: list[torch.Tensor], kept: list[Any], step: _Step) -> Any:
+        for source in self.sources:
+            if isinstance(source, int) and source < len(step.versions):
+                if tensors.version_of(kept[source]) != step.versions[source]:
+                    raise overwritten_error(f"an input of shape {tuple(kept[source].shape)}")
+        known = [tangent for tangent in tangents if tangent is not None]
+        return self.result.build(iter(self.function(*parts, *self._inputs(kept), *step.numbers)), known)

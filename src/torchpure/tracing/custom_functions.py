@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from torchpure._torch import patches
+from torchpure._torch.autograd import node_hooks
 from torchpure._torch.dispatch import no_function_modes
-from torchpure.ops.gradient_rules import Callback, CustomBackward
-from torchpure.tracing import aliases, gradient_events
+from torchpure.ops.gradient_rules import CustomBackward
+from torchpure.tracing import aliases, gradient_events, saved_tensors
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.trace import Handle, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
+
+
+def apply(recorder: Recorder, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stands for `Function.apply`."""
+    if function is CheckpointFunction and not recorder.live:
+        return saved_tensors.reentrant_checkpoint(*args)
+    return original(*recorder.swap(args), **kwargs)
 
 
 def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,11 +36,13 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         for a, b, needed in zip(given, args, context.needs_input_grad)
     ):
         context.register_prehook(lambda _: _refuse_real_leaf(recorder, function))
-    trace, start, draws, grad_mode.wanted = recorder.trace, len(recorder.trace.nodes), recorder.draws, False
+    trace, start, grad_mode.wanted = recorder.trace, len(recorder.trace.nodes), False
+    materializes = _watch_materializing(context)
     try:
-        result = _run_forward(function, context, tuple(recorder.twins.shown.get(id(a), a) for a in args), kwargs)
+        result = _run_forward(recorder, function, context, args, kwargs)
     finally:
         grad_mode.wanted = tracked
+        del context.set_materialize_grads
     with no_function_modes():
         context.dirty_tensors = dirty = recorder.swap(context.dirty_tensors or ())
         context.to_save = recorder.swap(context.to_save or ())
@@ -42,11 +53,9 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
             made = {
                 handle.storage for call in recorder.trace.nodes[start:] for handle in call.results if not handle.view
             }
-            _attach(recorder, function, context, inputs, outputs, made)
+            _attach(recorder, function, context, inputs, outputs, made, materializes[-1])
         # Autograd would rewrite the history of a real tensor, where only its twin may change.
         context.dirty_tensors = tuple(tensor for tensor in dirty if any(tensor is item for item in given)) or None
-    if function is CheckpointFunction and recorder.draws != draws:
-        recorder.trace.lost_gradient = "a reentrant checkpoint draws random numbers (pass use_reentrant=False)"
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
@@ -57,8 +66,25 @@ def _refuse_real_leaf(recorder: Recorder, function: Any) -> None:
     )
 
 
-def _run_forward(function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _watch_materializing(context: Any) -> list[bool]:
+    """The setting cannot be read back from a context."""
+    settings, original = [True], context.set_materialize_grads
+
+    def set_materialize_grads(value: bool) -> None:
+        original(value)
+        settings.append(value)
+
+    context.set_materialize_grads = set_materialize_grads
+    return settings
+
+
+def _run_forward(recorder: Recorder, function: Any, context: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     forward, setup = patches.static_member(function, "forward"), patches.own_setup_context(function)
+    code = getattr(inspect.unwrap(setup or forward), "__code__", None)
+    if code is not None and "needs_input_grad" in code.co_names:
+        recorder.need_autograd()
+        recorder.trace.reads_requires_grad = True
+    args = [recorder.twins.shown.get(id(item), item) for item in args]
     if setup is None:
         return forward(context, *args, **kwargs)
     bound = inspect.signature(forward).bind(*args, **kwargs)
@@ -69,7 +95,7 @@ def _run_forward(function: Any, context: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def _attach(
-    recorder: Recorder, function: Any, context: Any, inputs: list[Handle | None], outputs: list[Any], made: set[Any]
+    recorder: Recorder, function: Any, context: Any, inputs: list[Handle | None], outputs: list[Any], made: set[Any], materializes: bool,
 ) -> None:
     constant = {id(tensor) for tensor in recorder.swap(context.non_differentiable or ())}
     dirty = {id(tensor) for tensor in context.dirty_tensors}
@@ -78,7 +104,7 @@ def _attach(
         recorder.need_autograd()
     saved = [*context.to_save, *recorder.swap(getattr(context, "saved_for_forward", None) or ())]
     attributes = {name: item for name, item in vars(context).items() if name != "saved_for_forward"}
-    closure = gradient_events.enclosed(recorder, attributes, patches.static_member(function, "backward"))
+    callback, closure = gradient_events.callback_for(recorder, patches.static_member(function, "backward"), attributes)
     positions: list[int | None] = []
     targets: list[Handle] = []
     saved_handles = [recorder.handle_of(item) if isinstance(item, StandIn) else None for item in saved]
@@ -100,8 +126,9 @@ def _attach(
     if targets:
         rule = CustomBackward(
             function,
-            Callback(None, closure),
+            callback,
             attributes,
+            [handle is not None for handle in inputs],
             positions,
             [
                 (output.shape, output.dtype, output.device) if isinstance(output, torch.Tensor) else None
@@ -109,6 +136,9 @@ def _attach(
             ],
             [targets.index(handle) if handle in targets else None for handle in saved_handles],
             len(context.to_save),
+            gradient_events.overwritten_later(recorder, saved_handles),
+            materializes,
+            node_hooks(context) if recorder.autograd else ({}, {}),
         )
-        enclosed = [recorder.handle_of(part) for part in closure]
-        gradient_events.regrade(recorder, rule, targets, inputs, saved_handles, enclosed)
+        context.replays_hooks = True
+        gradient_events.regrade(recorder, rule, targets, inputs, saved_handles, closure)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops import gradient_rules
-from torchpure.ops.gradient_rules import Callback
+from torchpure.ops.gradient_rules import Callback, Overwritten
 from torchpure.tracing import aliases
 from torchpure.tracing.snapshot import Snapshot
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.structure import Flattener
-from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.subclasses import is_wrapper, take_apart
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
@@ -34,21 +35,31 @@ def regrade(recorder: Recorder, rule: Callable[..., Any], targets: list[Handle],
         handle.storage.noting().regraded = True
 
 
-def enclosed(recorder: Recorder, *objects: Any) -> list[StandIn]:
-    """The stand-ins that Python code which runs during backward can reach."""
-    slots = Snapshot((str(index), item) for index, item in enumerate(objects)).slots
-    found = (slot[0].get() for slot in slots.values())
-    return [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
+def overwritten_later(recorder: Recorder, handles: Sequence[Handle | None]) -> Overwritten:
+    """To be asked once the program has been recorded."""
+    now, storages = len(recorder.trace.nodes), [handle and handle.storage for handle in handles]
+    return lambda position: (storage := storages[position]) is not None and storage.facts.last_write >= now
+
+
+def callback_for(recorder: Recorder, function: Any, *others: Any) -> tuple[Callback, list[Handle]]:
+    """Finds the stand-ins and arguments that code which runs during backward can reach. Each call has its own."""
+    recorder.hooks.append(function)
+    slots = Snapshot((str(index), item) for index, item in enumerate((function, *others))).slots
+    found = [slot[0].get() for slot in slots.values()]
+    with no_function_modes():
+        enclosed: list[Any] = [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
+    enclosed += [tensor for tensor in found if id(tensor) in getattr(recorder, "argument_ids", ()) and not is_wrapper(type(tensor))]
+    handles = [recorder.handle_of(tensor) for tensor in enclosed]
+    return Callback(function, enclosed, overwritten_later(recorder, handles)), handles
 
 
 def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, removable: Any) -> None:
     """Without a hook, records `retain_grad`."""
-    recorder.hooks.append(hook)
+    callback, closure = callback_for(recorder, hook)
     if not isinstance(tensor, StandIn):
         return
-    closure = enclosed(recorder, hook)
-    rule = gradient_rules.Hook(hook and Callback(hook, closure), removable)
-    call = recorder.add(rule, (recorder.handle_of(tensor), [recorder.handle_of(part) for part in closure]), {})
+    rule = gradient_rules.Hook(None if hook is None else callback, removable)
+    call = recorder.add(rule, (recorder.handle_of(tensor), closure), {})
     call.tracked = recorder.trace.has_hooks = True
     recorder.handle_of(tensor).storage.noting().regraded = True
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from torchpure._torch import tensors
+from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure.ir.graph import items_in
@@ -17,6 +19,7 @@ from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Run
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.trace import Handle, Trace
+from torchpure.tracing.twins import Lifted
 
 
 class History:
@@ -24,6 +27,8 @@ class History:
         """Empties `results`, since whatever is alive afterwards counts as saved for backward."""
         lifted = recorder.twins.lifted
         with no_function_modes():
+            self.obstacle = _obstacle(lifted, results)
+            """Why no forward and backward graph can stand for the program, if so."""
             self.rewritten = [
                 position
                 for position, given in enumerate(lifted)
@@ -39,14 +44,21 @@ class History:
                 if given.tensor.requires_grad
             }
         del roots[:], results[:]
+        self.user_code = [*recorder.hooks, *recorder.history_nodes]
+        """Not empty if Python runs during backward. That can reach any input, and the example's tensors too."""
         self.inputs = [part for given in lifted for part in given.parts]
+        self.examples = [recorder.twins.originals[id(part)] for part in self.inputs] if self.user_code else []
+        with no_function_modes():
+            self.needs_input = [
+                bool(self.user_code) or is_held(given.twin) or is_held(part) for given in lifted for part in given.parts
+            ]
         self.saved = recorder.standins_in_use()
         self.saved_handles = [recorder.handle_of(standin) for standin in self.saved]
         self.input_handles = [recorder.handle_of(standin) for standin in self.inputs]
-        self.hooks = recorder.hooks
         self.symbols = _symbols_of(recorder.trace) if recorder.trace.shapes.has_symbols else []
         """A backward graph may need one that none of its tensors shows."""
-        self.shapes = recorder.trace.shapes
+        self.trace, self.shapes = recorder.trace, recorder.trace.shapes
+        self.rewritten_handles = {handle for position in self.rewritten for handle in lifted[position].handles}
 
     def standins(self) -> list[tuple[StandIn, Handle]]:
         return list(zip(self.inputs + self.saved, self.input_handles + self.saved_handles))
@@ -57,9 +69,24 @@ class History:
         if len(layouts) != len(parts):
             return [None] * len(parts)
         return [
-            Layout.make(part.dtype, part.device, layout.shape) if layout.symbolic and part.is_contiguous() else None
+            Layout.make(part.dtype, layout.device, layout.shape)
+            if (layout.symbolic or part.is_meta) and part.is_contiguous()
+            else None
             for part, layout in zip(parts, layouts)
         ]
+
+
+def _obstacle(inputs: list[Lifted], results: list[torch.Tensor]) -> str | None:
+    """What a caller would see of autograd's nodes, had the forward pass not become a single one."""
+    causes = {
+        "puts a hook on an input": any(tensors.hooks_of(given.twin)[0] for given in inputs),
+        "makes an input require a gradient": any(g.twin.requires_grad > g.tensor.requires_grad for g in inputs),
+        "calls `retain_grad` on a result or an input": any(
+            tensor.retains_grad for tensor in (*results, *(given.twin for given in inputs))
+        ),
+        "returns a new leaf that requires a gradient": any(result.is_leaf for result in results),
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
 
 
 def keep_history(run: Run) -> None:
@@ -67,6 +94,7 @@ def keep_history(run: Run) -> None:
     results: list[Any] = [root for _, root in run.roots.values()]
     run.roots.clear()
     history = run.recording.backward = History(run.recorder, results)
+    history.user_code += [run.function] if history.user_code else []
     run.recording.leaves += history.saved_handles + history.symbols
     run.recording.leaf_names += [f"saved.{index}" for index in range(len(history.saved) + len(history.symbols))]
 

@@ -1,0 +1,33 @@
+"""What autograd keeps private: who holds a tensor, a node's hooks, and the inside of checkpointing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import checkpoint
+
+_C: Any = torch._C
+CheckpointHooks: type = checkpoint._checkpoint_hook
+RecomputationHooks: type = checkpoint._recomputation_hook
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+"""During a backward pass: whether it was started with `retain_graph`."""
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def without_dynamo(function: _Function) -> _Function:
+    """A compiled function may call `backward()`, and Dynamo would then trace whatever Python that runs."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def is_held(tensor: torch.Tensor) -> bool:
+    """Whether C++ refers to the tensor, as a node does that has saved it."""
+    return bool(tensor._use_count() > 1)
+
+
+def node_hooks(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The dictionaries that hold the Python hooks which run before a node and after it, present and future."""
+    handles = [node.register_prehook(lambda *_: None), node.register_hook(lambda *_: None)]
+    before, after = (handle.hooks_dict_ref() for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return before, after

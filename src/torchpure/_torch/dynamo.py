@@ -1,0 +1,30 @@
+"""What a back end must know of the graphs that Dynamo hands it. Nothing here imports Dynamo."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def example_of(placeholder: torch.fx.Node) -> Any:
+    return placeholder.meta.get("example_value", placeholder.meta.get("val"))
+
+
+def varies(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.is_nested_int() and not size.node.expr.is_number
+
+
+def assume_equal(*places: tuple[Any, int | None]) -> None:
+    """Each place is a tensor and one of its dimensions, or an integer."""
+    first, *others = (item if dim is None else item.shape[dim] for item, dim in places)
+    for other in others:
+        torch._check(other == first)
+
+
+def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
+    module.recompile()
+    for part in module.modules():
+        if hasattr(part, "real_recompile"):
+            part.real_recompile()  # type: ignore[operator]
+    return module.forward

@@ -1,0 +1,143 @@
+"""Back ends for `torch.compile`. Dynamo finds the graphs; each is captured here, and never sees AOTAutograd."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchpure._torch import dynamo
+from torchpure._torch.symbols import expression_of
+from torchpure.errors import CaptureError, GuardError
+from torchpure.passes.pipeline import Passes
+from torchpure.program import Program, capture
+from torchpure.runtime.execution import Compiler
+
+PROGRAM_LIMIT = 8
+"""For one of Dynamo's graphs. The one that was used longest ago makes room."""
+
+
+class Backend:
+    """Made by `torchpure.backend`."""
+
+    def __init__(self, compiler: Compiler | str | None, passes: Passes, name: str) -> None:
+        self.compiler, self.passes = compiler, passes
+        self.__name__ = name
+
+    def __call__(
+        self, module: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any
+    ) -> Callable[..., Any]:
+        if options:
+            warnings.warn(f"The back end {self.__name__} takes no {' or '.join(options)}.", stacklevel=2)
+        return _Programs(self, module).run
+
+
+class _Programs:
+    """The programs for one graph. Dynamo does not guard all that they depend on, such as which inputs share memory."""
+
+    def __init__(self, backend: Backend, module: torch.fx.GraphModule) -> None:
+        self.backend = backend
+        self.symbols = _symbols_of(module)
+        self.function = dynamo.forward_of(_with_equal_sizes(module, self.symbols))
+        self.programs: list[Program] = []
+        self.declined = False
+
+    def run(self, *args: Any) -> Any:
+        programs = self.programs
+        for program in programs:
+            try:
+                result = program(*args)
+            except (GuardError, CaptureError):  # Both come before any write.
+                continue
+            if program is not programs[0]:
+                self._prefer(program)
+            return result
+        if not self.declined:
+            try:
+                program = self._capture(args)
+                result = program(*args)
+            except CaptureError as error:
+                warnings.warn(f"torchpure leaves one of Dynamo's graphs to eager. {error}", stacklevel=2)
+                self.declined = True
+            else:
+                self._prefer(program)
+                return result
+        return self.function(*args)
+
+    def _prefer(self, program: Program) -> None:
+        """Makes a new list, since another thread may be going through the old one."""
+        self.programs = [program, *(other for other in self.programs if other is not program)][:PROGRAM_LIMIT]
+
+    def _capture(self, args: tuple[Any, ...]) -> Program:
+        passes, compiler = self.backend.passes, self.backend.compiler
+        program = capture(
+            self.function,
+            args,
+            dynamic_shapes=_declarations(self.symbols, args) if self.symbols else None,
+            remove=passes.remove,
+            decompositions=passes.decompositions,
+        )
+        return program if compiler is None else program.compile(compiler)
+
+
+_Place = tuple[int, int | None]
+"""An input's position, and a dimension unless the input is an integer."""
+
+
+def _symbols_of(module: torch.fx.GraphModule) -> dict[Any, list[_Place]]:
+    """Where each of Dynamo's symbolic expressions appears among the inputs."""
+    found: dict[Any, list[_Place]] = {}
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        example = dynamo.example_of(node)
+        sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+        for dim, size in sizes:
+            if dynamo.varies(size):
+                found.setdefault(expression_of(size), []).append((position, dim))
+    return found
+
+
+def _declarations(symbols: dict[Any, list[_Place]], args: tuple[Any, ...]) -> list[Any]:
+    """Our own symbols, so that the program checks whatever its trace assumes beyond Dynamo's."""
+    from torch.export import Dim
+
+    declared: list[Any] = [None] * len(args)
+    for places in symbols.values():
+        for position, dim in places:
+            if dim is None:
+                declared[position] = Dim.AUTO
+            elif args[position].shape[dim] > 1:
+                declared[position] = {**(declared[position] or {}), dim: Dim.AUTO(min=2)}
+    return declared
+
+
+def _with_equal_sizes(module: torch.fx.GraphModule, symbols: dict[Any, list[_Place]]) -> torch.fx.GraphModule:
+    """Says at the top of the graph which sizes Dynamo knows to be one and the same."""
+    graph = module.graph
+    inputs = list(graph.find_nodes(op="placeholder"))
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for places in symbols.values():
+            if len(places) > 1:
+                graph.call_function(dynamo.assume_equal, tuple((inputs[position], dim) for position, dim in places))
+    return module
+
+
+def backend(
+    compiler: Compiler | str | None,
+    *,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    remove: str = "mutations",
+) -> Backend:
+    """A back end for `torch.compile` that hands each pure graph to `compiler(graph_module, example_inputs)`.
+
+    In training the compiler gets a forward graph, and a backward graph when gradients first arrive.
+    """
+    if not (compiler is None or compiler == "inductor" or callable(compiler)):
+        raise TypeError(f'Expected a function of a graph module and example inputs, or "inductor", not {compiler!r}')
+    name = compiler if isinstance(compiler, str) else getattr(compiler, "__name__", type(compiler).__name__)
+    return Backend(compiler, Passes(remove, decompositions), "torchpure" if compiler is None else f"torchpure_{name}")
+
+
+torchpure = backend(None)
+torchpure_inductor = backend("inductor")

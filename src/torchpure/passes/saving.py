@@ -1,0 +1,27 @@
+"""Turns each marked block of a graph that is built for gradients into one call, which runs it as eager would."""
+
+from torchpure.ir.graph import Graph, Node, variables_in
+from torchpure.ops.gradient_rules import Saving, end_of_saving, is_rule
+
+
+def gather_saving_blocks(graph: Graph) -> Graph:
+    """Takes a graph whose symbols are bound."""
+    if not any(node.op is end_of_saving for node in graph.nodes):
+        return graph
+    last_use = {operand: position for position, node in enumerate(graph.nodes) for operand in node.operands}
+    last_use |= dict.fromkeys(variables_in(graph.outputs), len(graph.nodes))
+    blocks: list[list[Node]] = [[]]
+    for position, node in enumerate(graph.nodes):
+        if isinstance(node.op, Saving):
+            blocks.append([node])
+        elif node.op is not end_of_saving:
+            blocks[-1].append(node)
+        else:
+            start, *nodes = blocks.pop()
+            made = dict.fromkeys(result for inner in nodes for result in inner.results)
+            inputs = list(dict.fromkeys(item for inner in nodes for item in inner.operands if item not in made))
+            outputs = [result for result in made if last_use.get(result, -1) > position]
+            may_draw = any(inner.effect and not is_rule(inner.op) for inner in nodes)
+            args = (Graph(inputs, nodes, outputs), may_draw, *inputs)
+            blocks[-1].append(Node(start.op.run, args, {}, tuple(outputs), start.origin, may_draw))
+    return Graph(graph.inputs, [node for block in blocks for node in block], graph.outputs, graph.constants)

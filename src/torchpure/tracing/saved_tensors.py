@@ -1,0 +1,49 @@
+"""Records the blocks that change how autograd saves tensors: checkpoints, and `saved_tensors_hooks`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import check_backward_validity, checkpoint
+
+from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
+from torchpure.ops.gradient_rules import Saving, end_of_saving
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+
+def mark(recorder: Recorder, hooks: Any, entering: bool) -> None:
+    """`passes.saving` gathers the calls between two marks."""
+    if recorder.live or isinstance(hooks, RecomputationHooks):
+        return
+    recomputes = isinstance(hooks, CheckpointHooks)
+    if entering:
+        recorder.hooks.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
+        recorder.add(Saving(None if recomputes else hooks), (), {})
+        return
+    if recomputes and _writes_inputs(recorder):
+        recorder.trace.lost_gradient = "a checkpointed function writes its inputs or state, and backward does so again"
+    recorder.add(end_of_saving, (), {})
+
+
+def _writes_inputs(recorder: Recorder) -> bool:
+    """Since the block that is ending began."""
+    depth = 1
+    for call in reversed(recorder.trace.nodes):
+        depth += (call.op is end_of_saving) - isinstance(call.op, Saving)
+        if not depth:
+            break
+        if any(handle.storage.space is not None for handle in call.written):
+            return True
+    return False
+
+
+def reentrant_checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    """Recorded as the other kind, whose backward pass runs no `backward()` of its own."""
+    check_backward_validity(args)
+    if not any(isinstance(item, torch.Tensor) and item.requires_grad for item in args):
+        with torch.no_grad():
+            return function(*args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state, early_stop=False)
