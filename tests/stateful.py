@@ -175,3 +175,21 @@ def saved_and_loaded(program):
     torch.export.save(program, file)
     file.seek(0)
     return torch.export.load(file)
+
+
+class Session:
+    """Runs an ONNX program, and feeds each output `<name>.next` back as the input `<name>`."""
+
+    def __init__(self, program):
+        self.program = program
+        self.inputs = [value.name for value in program.model.graph.inputs]
+        self.state = dict(zip(self.inputs, program.exported_program.example_inputs[0], strict=True))
+
+    def __call__(self, *args):
+        self.state |= dict(zip(self.inputs, args))
+        values = self.program(*(value.contiguous() if torch.is_tensor(value) else value for value in self.state.values()))
+        outputs = {value.name: tensor.clone() for value, tensor in zip(self.program.model.graph.outputs, values)}
+        self.state |= {name: outputs.pop(f"{name}.next") for name in self.inputs if f"{name}.next" in outputs}
+        for name, argument in zip(self.inputs, args):
+            argument.copy_(self.state[name])
+        return list(outputs.values())

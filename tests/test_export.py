@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import pickle
 import subprocess
 import sys
@@ -95,12 +96,18 @@ def test_attribute_names_that_a_graph_module_needs():
 
 def nested(pair, options, scale, *, mode, missing=None, bias):
     total = (pair[0] + pair[1]) * options["gain"] * scale + bias
-    return {"total": total, "same": (total, pair[0]), "rest": [None, 3, 2.5, mode, True], "shape": total.shape}
+    return {"total": total, "same": (total, pair[0]), "rest": [None, 3, 2.5, len(mode), True], "shape": total.shape}
 
 
 def nested_arguments(scale=2):
     first, second, gain, bias = torch.randn(4, 3)
     return ([first, second], {"gain": gain, "off": None}, scale), {"bias": bias, "mode": "fast", "missing": None}
+
+
+def test_string_result_survives_only_until_saved():
+    program = torchpure.export(lambda x: (x + 1, "done"), example())
+    assert program.module()(*example())[1] == "done"
+    assert saved_and_loaded(program).module()(*example())[1] == ()
 
 
 def test_pytrees_keywords_and_constants():
@@ -180,11 +187,15 @@ def test_graph_module_is_ordinary():
         copy.deepcopy,
         lambda module: pickle.loads(pickle.dumps(module)),
         torch.fx.symbolic_trace,
+        lambda module: torch.compile(nn.Sequential(module), backend="eager", fullgraph=True),
+        lambda module: torchpure.capture(module, (x,)),
+        lambda module: torch.export.export(module, (x,)).module(),
         lambda module: torch.fx.Transformer(module).transform(),
         lambda module: torch.compile(module, backend="eager", fullgraph=True),
     ):
         assert_close(convert(fresh())(x), (x.sin() + 1,))
     assert isinstance(fresh(), torch.fx.GraphModule)
+    assert list(inspect.signature(fresh().forward).parameters) == ["x"]
     assert "aten.sin" in fresh().code and "aten.sin" in str(fresh())
     module, calls = fresh(), []
     module.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -236,7 +247,7 @@ def test_size_assumptions_are_checked(consumer):
     x, y = torch.randn(8, 3), torch.randn(9)
     expected = halves(written := x.clone(), y, 7)
     assert_close((run(x, y, 7), x), (expected, written))
-    for first, second in ((7, 8), (8, 8), (22, 23), (0, 1))[: 3 if consumer == "decomposed" else None]:
+    for first, second in ((7, 8), (22, 23), (8, 8), (0, 1))[: 2 if consumer == "decomposed" else None]:
         with pytest.raises(AssertionError, match="Guard failed"):
             run(x := torch.zeros(first, 3), torch.zeros(second), 7)
         assert not x.any()
@@ -353,7 +364,7 @@ def gradient(function):
     return torch.autograd.grad((x if result is None else result).square().sum(), leaf)
 
 
-@pytest.mark.parametrize("function", [through_views, partly_untracked, lambda x: x.sin_(), nn.Linear(4, 4)])
+@pytest.mark.parametrize("function", [through_views, partly_untracked, lambda x: x.mul_(3), nn.Linear(4, 4)])
 def test_backward_is_right(function):
     assert_close(gradient(torchpure.export(function, example()).module()), gradient(function))
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 
 def append_node(graph: torch.fx.Graph, name: str, op: str, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
@@ -22,16 +21,26 @@ def is_reserved(name: str) -> bool:
     return name in torch.fx.graph._illegal_names or name == "self"
 
 
-class GraphModule(_LazyGraphModule):
-    """Under the usual name, since that is printed. The base would run a module's hooks twice in its first call."""
+class _Generated:
+    """Stands in a module's class for an attribute that `recompile` makes, until someone asks for it."""
 
-    def _lazy_forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.real_recompile()
-        return self.forward(*args, **kwargs)
+    def __init__(self, module: torch.fx.GraphModule, name: str) -> None:
+        self.module, self.name = module, name
 
-    forward = _lazy_forward
+    def __get__(self, instance: Any, owner: type) -> Any:
+        self.module.recompile()
+        return getattr(owner if instance is None and self.name == "forward" else self.module, self.name)
 
 
 def lazy_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:
-    """Its code is generated when it is first run or shown."""
-    return GraphModule(attributes, graph)
+    """Its code is generated when it is first run or shown.
+
+    PyTorch's own lazy module shows: it has no signature, runs hooks twice, and stops Dynamo.
+    """
+    module = torch.fx.GraphModule.__new__(torch.fx.GraphModule)
+    own_class: Any = type(module)  # Each GraphModule has one.
+    own_class.recompile = lambda self: None
+    torch.fx.GraphModule.__init__(module, attributes, graph)
+    del own_class.recompile
+    own_class.forward, own_class._code = _Generated(module, "forward"), _Generated(module, "_code")
+    return module

@@ -11,13 +11,14 @@ import torch
 from onnxscript.function_libs.torch_lib import ops, registration
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
-from torch.onnx._internal.exporter import _core, _flags, _registration
+from torch.onnx._internal.exporter import _core, _flags, _ir_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
 from torchpure._torch import OpOverload, pytree
 
 del ops  # Importing it fills the registration.
+rename_axes: Callable[[Any, dict[Any, str]], None] = _ir_passes.rename_axis
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def announcing_export() -> Iterator[None]:
 
 def with_dims_for_names(dynamic_shapes: Any) -> Any:
     """`torch.onnx.export` takes a string for a dynamic size."""
-    return pytree.tree_map_only(str, lambda name: Dim.DYNAMIC, dynamic_shapes)
+    return pytree.tree_map_only(str, lambda name: Dim(name) if name.isidentifier() else Dim.DYNAMIC, dynamic_shapes)
 
 
 @cache

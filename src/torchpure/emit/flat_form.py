@@ -51,6 +51,8 @@ class _Container(NamedTuple):
 class _Former:
     """Turns structures into nests of slots."""
 
+    constants: tuple[type, ...] = (type(None), bool, int, float, str)
+
     def __init__(self) -> None:
         self.differs = False
 
@@ -65,7 +67,7 @@ class _Former:
         match structure:
             case Leaf():
                 return self.leaf(structure)
-            case Constant(name=name, value=value) if type(value) in (type(None), bool, int, float, str):
+            case Constant(name=name, value=value) if type(value) in self.constants:
                 return Slot(name, constant=value)
             case Tree(definition=definition) if pytree.SUPPORTED_NODES.get(definition.type) is definition:
                 return _Container(definition.type, structure.context, [self.of(child) for child in structure.children])
@@ -138,6 +140,8 @@ class _Assigned(Structure):
 
 
 class _Results(_Former):
+    constants = (type(None), bool, int, float)  # `torch.export.load` fails on a string among the results.
+
     def __init__(self, recording: Recording, owners: list[Any]) -> None:
         super().__init__()
         self.recording, self.owners = recording, owners

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from onnx_ir.passes import Sequential, common
 
-from torchpure._torch import onnx, pytree
+from torchpure._torch import expressions, onnx, pytree
 from torchpure._torch.dispatch import undisturbed
+from torchpure._torch.symbols import expression_of
 from torchpure.emit.exported_program import Interface, to_exported_program
 from torchpure.emit.flat_form import Flat, Slot
 from torchpure.emit.fx import Metadata
@@ -84,3 +85,16 @@ def _rename(model: Any, interface: Interface) -> None:
     for value, slot in zip([*graph.inputs, *graph.outputs], slots, strict=True):
         value.name = slot.name
     common.NameFixPass()(model)
+
+
+def name_axes(program: torch.onnx.ONNXProgram, interface: Interface, declarations: dict[str, Any]) -> None:
+    """A dynamic size is called as its `Dim` is. `declarations` has each argument's, by dimension."""
+    names = {}
+    for slot in interface.arguments.slots:
+        for dim, declared in declarations.get(slot.name, {}).items() if isinstance(slot.source, Value) else ():
+            size, root = slot.source.layout.shape[dim], getattr(declared, "root", declared)
+            line = expressions.as_line(expression_of(size)) if isinstance(size, torch.SymInt) else None
+            if line is not None and isinstance(root, torch.export.Dim):
+                names[str(line[0])] = root.__name__
+    if names:
+        onnx.rename_axes(program.model, names)

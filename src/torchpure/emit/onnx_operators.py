@@ -50,6 +50,12 @@ _OWN_RULES: dict[Any, Callable[..., Any]] = {
     aten.unfold.default: _unfold,
     aten.copy.default: lambda old, new, non_blocking=False: new.to(old.dtype).expand(old.shape).clone(),
 }
+# The translator gives these the running statistics, whatever `training` says.
+_TRAINING_NORMS = (
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten.native_batch_norm.default,
+)
 
 
 class _Table(Mapping[Any, Callable[..., Any]]):
@@ -57,7 +63,7 @@ class _Table(Mapping[Any, Callable[..., Any]]):
 
     def __getitem__(self, op: OpOverload) -> Callable[..., Any]:
         rule = _OWN_RULES.get(op)
-        if rule is None and not onnx.translates(op):
+        if rule is None and (op in _TRAINING_NORMS or not onnx.translates(op)):
             rule = onnx.decomposition_of(op) or (op.decompose if facts_of(op).composite else None)
         if rule is None:
             raise KeyError(op)

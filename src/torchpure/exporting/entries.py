@@ -53,10 +53,13 @@ def to_onnx(
     if find_spec("onnxscript") is None:
         raise ImportError("torchpure.to_onnx needs onnx and onnxscript. Install them: pip install 'torchpure[onnx]'")
     from torchpure._torch.onnx import announcing_export, with_dims_for_names
-    from torchpure.emit.onnx import to_onnx_program
+    from torchpure.emit.onnx import name_axes, to_onnx_program
 
+    tracer = tracer_for(module, args, kwargs, with_dims_for_names(dynamic_shapes), None, False)
     with announcing_export():
-        recording = tracer_for(module, args, kwargs, with_dims_for_names(dynamic_shapes), None, False).record()
+        recording = tracer.record()
     plan = Plan(module, recording, differentiable=False)
     metadata = Metadata(fake_mode_for(recording), module)
-    return to_onnx_program(plan.graph, recording.trace.shapes, plan.interface, metadata)
+    program = to_onnx_program(plan.graph, recording.trace.shapes, plan.interface, metadata)
+    name_axes(program, plan.interface, getattr(tracer, "declarations", {}))
+    return program

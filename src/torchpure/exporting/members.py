@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
+from torchpure._torch.dispatch import undisturbed
 from torchpure._torch.modules import is_persistent
 from torchpure.emit.exported_program import AttributeNames, Member
 from torchpure.tracing.structure import Flattener
@@ -53,3 +54,26 @@ class Members:
             if part.requires_grad:
                 member.promote()  # `.module()` would detach a constant.
         return self._first[id(outer), position]
+
+    def write(self, written: list[Member]) -> None:
+        for member in written:
+            member.promote()
+        self._separate(written)
+
+    def _separate(self, written: list[Member]) -> None:
+        """PyTorch's own passes reject state that shares a written storage.
+
+        The graph spells out what the sharing means, so such buffers get a storage object each, on the same memory.
+        """
+        owners = {_storage_of(member.tensor): member for member in reversed(written)}
+        for member in self.listed if owners else ():
+            tensor = member.tensor
+            is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_meta or tensor.is_conj())
+            if is_plain and owners.get(_storage_of(tensor), member).tensor is not tensor:
+                with undisturbed():
+                    place = tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride()
+                    member.tensor = tensor.new_empty(0).set_(*place)
+
+
+def _storage_of(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage() if tensor.layout is torch.strided else None

@@ -83,8 +83,7 @@ class Plan:
             assert member.value is not None
             members[member.value], last[member.value] = member, new
             in_place.pop(member.value, None)
-        for value in last.keys() & members.keys():
-            members[value].promote()
+        self.members.write([members[value] for value in last if value in members])
         self.outputs.overwritten.update(last)
         # The signature tells writes apart by their output, and `.module()` returns the input in that output's place.
         holders: dict[Value, Handle | None] = {}
