@@ -9,6 +9,7 @@ import torch
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 from torchpure.ops.shell import Shell
+from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class StandIn(Shell):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # Its turn comes next, though it is a later operand.
         return op(*map_nest(args, StandIn, computed_value), **map_nest(kwargs or {}, StandIn, computed_value))
 
     def _escape(self, name: str, *args: Any, **kwargs: Any) -> Any:
