@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 
 _C: Any = torch._C
 Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
+require = torch._check
+NeedsValuesError = fake_tensor.DynamicOutputShapeException
 
 
 def schema_of(op: OpOverload) -> Schema:
@@ -69,6 +72,25 @@ def can_auto_functionalize(op: OpOverload) -> bool:
     returns_an_argument = any(result.alias_info for result in op._schema.returns)
     has_out = any(argument.is_out for argument in op._schema.arguments) and "out" in {tag.name for tag in op.tags}
     return can_auto_functionalize(op) and not returns_an_argument and not has_out
+
+
+def new_size(op: OpOverload, operand: Any) -> torch.SymInt:
+    """In a fake kernel: a symbol for a size that depends on values."""
+    environment = operand.fake_mode.shape_env
+    if environment is None:
+        raise NeedsValuesError(op)
+    size: torch.SymInt = environment.create_unbacked_symint()
+    require(size >= 0)
+    return size
+
+
+def fake_view(parent: Any, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
+    """In a fake kernel: a window that is not checked against its storage, since that would need values."""
+    with fake_tensor.in_kernel_invocation_manager(parent.fake_mode), parent.fake_mode.shape_env.suppress_guards():
+        meta = torch.empty(0, dtype=parent.dtype, device="meta").set_(parent.untyped_storage(), offset, shape, strides)
+    _C._set_conj(meta, parent.is_conj())
+    _C._set_neg(meta, parent.is_neg())
+    return fake_tensor.FakeTensor(parent.fake_mode, meta, parent.device)
 
 
 def backend_settings() -> tuple[Any, ...]:

@@ -16,6 +16,30 @@ UNVERSIONED_WRITERS = HIDDEN_WRITERS | {
 # Views whose schemas declare none.
 HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
+# Composites whose bodies read values, or do something else for a tensor without data. They count as kernels.
+OPAQUE_COMPOSITES = frozenset({"istft", "max_pool1d", "one_hot"})
+
+# Their shape rules can give other strides or shapes than their CPU kernels. The OpInfo sweep audits this list.
+DOUBTFUL_LAYOUTS = frozenset(
+    {
+        *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
+        *("_native_batch_norm_legit_no_training", "_batch_norm_no_update", "_batch_norm_with_update_functional"),
+        *("reflection_pad3d", "reflection_pad2d_backward", "reflection_pad3d_backward"),
+        *("replication_pad3d", "replication_pad2d_backward", "replication_pad3d_backward"),
+        *("binary_cross_entropy", "multilabel_margin_loss_forward", "nll_loss2d_forward"),
+        *("huber_loss_backward", "mse_loss_backward", "smooth_l1_loss_backward"),
+        *("_log_softmax_backward_data", "_softmax_backward_data", "glu_backward", "log_sigmoid_forward"),
+        *("_embedding_bag_forward_only", "channel_shuffle", "index_fill", "max_pool1d", "max_unpool2d", "normal"),
+    }
+)
+
+# Given an out, these reductions accumulate in its dtype.
+COMPUTE_IN_OUT_DTYPE = frozenset({"sum", "nansum", "prod", "cumsum", "cumprod"})
+
+# A call may raise for the values in an integer tensor of one of these names, or for an integer divisor.
+INDEX_ARGUMENTS = ("index", "indices", "target")
+DIVISIONS = frozenset({"div", "floor_divide", "fmod", "remainder"})
+
 # Applying one twice is applying it once, so elements that share memory get a definite value.
 IDEMPOTENT = frozenset(
     {"fill_", "zero_", "clamp_", "clamp_min_", "clamp_max_", "relu_", "abs_", "floor_", "ceil_", "trunc_", "sign_"}
@@ -30,11 +54,18 @@ RANDOMNESS_SWITCHES = ("dropout_p", "train", "training")
 # They return a tensor, but are called for the error that they may raise.
 CHECKS = frozenset({"_functional_assert_async", "_functional_sym_constrain_range"})
 
+# They fill a tensor with random numbers, whatever it held.
+SAMPLERS = frozenset(
+    {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"}
+)
+
 # In-place operators whose namesake does something else.
 NO_TWIN = frozenset({"copy_", "resize_", "resize_as_", "set_", "_foreach_copy_", "_foreach_zero_"})
 
-# Only their arguments' shapes matter, or nothing flows back to them.
-NO_GRADIENT_TO_SELF = frozenset({"normal_functional", "bernoulli", "random", "cauchy", "exponential", "geometric"})
-
-# Their derivative reads what the mutable operator would have written.
-WRONG_DERIVATIVE = frozenset({"rrelu_with_noise_functional"})
+# Pure twins whose derivatives are wrong, by overload.
+WRONG_DERIVATIVE = frozenset(
+    {
+        "aten.rrelu_with_noise_functional.default",
+        *(f"aten._foreach_{name}.Tensor" for name in ("add", "mul", "div", "addcmul", "addcdiv")),
+    }
+)

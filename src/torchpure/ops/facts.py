@@ -12,6 +12,8 @@ from torchpure._torch import OpOverload
 from torchpure._torch.operators import has_registered_effect, is_composite, schema_of
 from torchpure.ops import exceptions
 
+_VALUE_TAGS = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
+
 
 class Facts:
     def __init__(self, op: OpOverload) -> None:
@@ -24,13 +26,14 @@ class Facts:
         self.positions = {argument.name: index for index, argument in enumerate(self.arguments)}
         self.written = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
         self.outs = [a.name for a in self.arguments if a.is_out] if self.builtin else []
-        self.composite = is_composite(op)
+        self.composite = is_composite(op) and self.name not in exceptions.OPAQUE_COMPOSITES
         self.view = (op.is_view and not self.written) or self.name in exceptions.HIDDEN_VIEWS
         self.changes_metadata = torch.Tag.inplace_view in op.tags or self.name in ("set_", "resize_", "resize_as_")
         self.pointwise = torch.Tag.pointwise in op.tags or self.name in exceptions.UNTAGGED_POINTWISE
         self.foreach = self.name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
         self.may_hide_writes = self.name in exceptions.HIDDEN_WRITERS
         self.seeded = torch.Tag.nondeterministic_seeded in op.tags
+        self.depends_on_values = not _VALUE_TAGS.isdisjoint(op.tags)
         self.always_runs = (
             not (self.returns or self.written)
             or self.name in exceptions.CHECKS

@@ -107,15 +107,21 @@ def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]
     return copies
 
 
-_library = torch.library.Library("torchpure", "DEF")
-_library.define("call_on_copies(str recipe, Tensor[] operands, SymInt[] numbers) -> Tensor[]")
-_library.impl("call_on_copies", run_on_copies, "CompositeExplicitAutograd")
-torch.library.register_fake("torchpure::call_on_copies", run_on_copies, lib=_library)
-call_on_copies: OpOverload = torch.ops.torchpure.call_on_copies.default
-
-
 def _no_gradient(context: Any, *gradients: Any) -> Any:
     raise RuntimeError("torchpure::call_on_copies has no derivative. To train, use torchpure.capture, not an export.")
 
 
-torch.library.register_autograd("torchpure::call_on_copies", _no_gradient, lib=_library)
+_library = torch.library.Library("torchpure", "FRAGMENT")
+
+
+def _define(name: str, tags: tuple[torch.Tag, ...]) -> None:
+    _library.define(f"{name}(str recipe, Tensor[] operands, SymInt[] numbers) -> Tensor[]", tags=tags)
+    _library.impl(name, run_on_copies, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchpure::{name}", run_on_copies, lib=_library)
+    torch.library.register_autograd(f"torchpure::{name}", _no_gradient, lib=_library)
+
+
+_define("call_on_copies", ())
+_define("call_on_copies.random", (torch.Tag.nondeterministic_seeded,))  # The tag keeps an unused draw in a graph.
+call_on_copies: OpOverload = torch.ops.torchpure.call_on_copies.default
+draw_on_copies: OpOverload = torch.ops.torchpure.call_on_copies.random

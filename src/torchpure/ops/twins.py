@@ -75,13 +75,16 @@ def _match_hidden_writer(name: str) -> OpOverload | None:
     return next(iter(overloads_named(name)), None) if name.endswith("_functional") else None
 
 
+def twin_of(facts: Facts) -> OpOverload | None:
+    return without_outs(facts.op) if facts.outs else pure_twin(facts.op)
+
+
 def twin_arguments(facts: Facts, twin: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments under the twin's names, with the defaults that the twin lacks or has otherwise."""
-    theirs = facts_of(twin)
     given = facts.named(args, kwargs)
     own = [argument for argument in facts.arguments if argument.name not in facts.outs]
     options = [option for option in FACTORY_OPTIONS if option not in facts.positions]
-    others = [argument for argument in theirs.arguments if argument.name not in options]
+    others = [argument for argument in facts_of(twin).arguments if argument.name not in options]
     return {
         other.name: given.get(argument.name, argument.default_value)
         for argument, other in zip(own, others)
@@ -89,18 +92,21 @@ def twin_arguments(facts: Facts, twin: OpOverload, args: Sequence[Any], kwargs: 
     }
 
 
-def out_arguments(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments for `without_outs(op)`. An out gives its dtype and device to a call that can take them."""
-    twin = without_outs(facts.op)
+def twin_call(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Facts, list[Any], dict[str, Any]]:
+    """The twin's call for this one. An out gives its dtype and device to a call that can take them."""
+    if facts.op is aten.zero_.default:  # `zero` is not a core operator, and has no complex derivative.
+        return facts_of(aten.fill.Scalar), [args[0], 0], {}
+    twin = twin_of(facts)
     assert twin is not None
     named, theirs = twin_arguments(facts, twin, args, kwargs), facts_of(twin)
-    out = kwargs[facts.outs[0]]
-    if not isinstance(out, list | tuple):
+    if facts.outs and not isinstance(out := kwargs[facts.outs[0]], list | tuple):
         described = out.layout if isinstance(out, Value) else out
         for option in ("dtype", "device"):
             if option in theirs.positions and option not in facts.positions:
                 named[option] = getattr(described, option)
-    return theirs.call_form(named)
+        if facts.name in exceptions.COMPUTE_IN_OUT_DTYPE and named.get("dtype") is None:
+            named["dtype"] = described.dtype
+    return theirs, *theirs.call_form(named)
 
 
 @cache

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchpure._torch.dispatch import undisturbed
-from torchpure._torch.symbols import SYMBOLIC, Size
+from torchpure._torch.symbols import Size
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, items_in, map_variables, variables_in
 from torchpure.ir.origin import located
-from torchpure.layout.layout import Layout
-from torchpure.ops import exceptions, on_copies
+from torchpure.layout.layout import Layout, inverse_permutation
+from torchpure.ops import exceptions, on_copies, rehearsal
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Result
-from torchpure.ops.twins import out_arguments, pure_twin, twin_arguments, without_outs
+from torchpure.ops.twins import twin_call, twin_of
 from torchpure.purify import custom_operators
 from torchpure.tracing.trace import Call, Handle
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from torchpure.purify.lowering import Lowering
 
 aten = torch.ops.aten
-REHEARSAL_LIMIT = 1 << 24
-"""Up to so many bytes, a doubtful call is tried on zeros so that eager's error comes at capture, not at the call."""
 
 
 def lower_write(lowering: Lowering, call: Call) -> None:
@@ -33,35 +31,44 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         overlapped = [other for _, other in _neighbours(lowering, call)]
         exact = custom_operators.can_lower(lowering, call, overlapped)
         return custom_operators.lower(lowering, call) if exact else lower_on_copies(lowering, call)
+    if facts.name in exceptions.SAMPLERS and len(call.operands) == 1:
+        return _lower_sampler(lowering, call, facts)
     if _depends_on_memory(lowering, call, facts):
         return lower_on_copies(lowering, call)
     if call.op is aten.copy_.default:
         return _lower_copy(lowering, call)
-    twin = without_outs(call.op) if facts.outs else pure_twin(call.op)
-    if twin is None:
+    if twin_of(facts) is None:
         return lower_on_copies(lowering, call)
-    twin_facts, builder = facts_of(twin), lowering.builder
-    if lowering.gradients and call.effect and twin_facts.name in exceptions.WRONG_DERIVATIVE:
-        return lower_on_copies(lowering, call)
-    if facts.outs:
-        args, kwargs = out_arguments(facts, call.args, call.kwargs)
-        results = items_in([builder.shapes.infer(twin_facts, args, kwargs).result], Result)
-        if not facts.pointwise and any(r.layout.dtype != h.layout.dtype for r, h in zip(results, call.written)):
-            return lower_on_copies(lowering, call)  # Such an operator may compute in its out's dtype, or refuse it.
-    else:
-        args, kwargs = twin_facts.call_form(twin_arguments(facts, twin, call.args, call.kwargs))
+    builder = lowering.builder
+    twin, args, kwargs = twin_call(facts, call.args, call.kwargs)
+    if lowering.gradients and call.tracked and str(twin.op) in exceptions.WRONG_DERIVATIVE:
+        if any(lowering.read(handle).differentiable for handle in call.operands) and (call.effect or facts.foreach):
+            return lower_on_copies(lowering, call)
+    if facts.outs and not facts.pointwise:
+        results = items_in([builder.shapes.infer(twin, args, kwargs).result], Result)
+        if any(result.layout.dtype != out.layout.dtype for result, out in zip(results, call.written)):
+            return lower_on_copies(lowering, call)  # Such an operator may compute in its out's dtype.
 
     def operand(handle: Handle) -> Value:
         value = lowering.operand(call, handle)
-        if handle in call.written and twin_facts.name in exceptions.NO_GRADIENT_TO_SELF:
-            value = lowering.without_gradient(value)
         return builder.with_strides(value, handle.layout) if facts.seeded else value
 
-    result = builder.call(twin, *map_variables(args, operand), **map_variables(kwargs, operand))
-    values = variables_in([result])
-    if twin_facts.name in exceptions.NO_GRADIENT_TO_SELF and not facts.outs:
-        values = [lowering.copied(call, call.written[0], values[0])]
-    _hand_over(lowering, call, values)
+    result = builder.call(twin.op, *map_variables(args, operand), **map_variables(kwargs, operand))
+    _hand_over(lowering, call, variables_in([result]))
+
+
+def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
+    """Draws into a contiguous tensor, and puts each number where eager would."""
+    builder, target = lowering.builder, call.written[0]
+    layout = target.layout
+    order = range(len(layout.shape)) if layout.contiguous else rehearsal.drawing_order(facts.name, layout)
+    if order is None:
+        return lower_on_copies(lowering, call)
+    old = builder.permute(lowering.without_gradient(lowering.read(target)), order)
+    old = builder.with_strides(old, old.layout.reshaped(old.layout.shape))
+    twin, args, kwargs = twin_call(facts, (old, *call.args[1:]), call.kwargs)
+    drawn = builder.permute(builder.call(twin.op, *args, **kwargs), inverse_permutation(order))
+    _hand_over(lowering, call, [lowering.copied(call, target, drawn)])
 
 
 def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:
@@ -133,11 +140,12 @@ def lower_on_copies(lowering: Lowering, call: Call) -> None:
     names = facts.written_in(call.args, call.kwargs)
     recipe, numbers = on_copies.describe_call(call.op, facts.named(call.args, call.kwargs), names, places)
     if facts.builtin and not call.effect:
-        _rehearse(recipe, places, numbers)
+        _raise_for_overlap(call, recipe, places, numbers)
     like = [*call.results, *(Layout.make(h.layout.dtype, h.layout.device, h.layout.shape) for h in call.written)]
     operands = [lowering.operand(call, handle) for handle in places]
-    values = builder.append(lowering.on_copies, (recipe, operands, numbers), {}, like, effect=call.effect)
-    _hand_over(lowering, call, values)
+    draws = facts.seeded and call.effect and lowering.on_copies is on_copies.call_on_copies
+    op = on_copies.draw_on_copies if draws else lowering.on_copies
+    _hand_over(lowering, call, builder.append(op, (recipe, operands, numbers), {}, like, effect=call.effect))
 
 
 def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Value, tuple[int, Size]]:
@@ -157,21 +165,17 @@ def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Value, t
     return {handle: places[handle] for handle in operands}
 
 
-def _rehearse(recipe: str, places: dict[Value, tuple[int, Size]], numbers: list[Size]) -> None:
-    layouts = [value.layout for value in places]
-    if any(layout.symbolic or layout.device.type == "meta" for layout in layouts) or items_in(numbers, SYMBOLIC):
+def _raise_for_overlap(call: Call, recipe: str, places: dict[Value, tuple[int, Size]], numbers: list[Size]) -> None:
+    """Eager refuses some overlaps. A rehearsal makes that error come at capture, even if the result is unused."""
+    if not rehearsal.is_possible(facts_of(call.op), call.args, call.kwargs, rehearsal.LARGE) or numbers:
         return
-    if (
-        sum(start + value.layout.span * value.layout.dtype.itemsize for value, (_, start) in places.items())
-        > REHEARSAL_LIMIT
-    ):
+    if any(start > rehearsal.LARGE for _, start in places.values()):
         return
     with undisturbed(), torch.no_grad():
-        zeros = [torch.zeros(layout.shape, dtype=layout.dtype) for layout in layouts]
         try:
-            on_copies.run_on_copies(recipe, zeros, numbers)
-        except (RuntimeError, IndexError) as error:
-            if any(
-                words in str(error) for words in ("memory location", "dtype", "type")
-            ):  # Else the zeros are at fault.
+            on_copies.run_on_copies(
+                recipe, [torch.zeros(v.layout.shape, dtype=v.layout.dtype) for v in places], numbers
+            )
+        except rehearsal.KERNEL_ERRORS as error:
+            if "memory location" in str(error):  # Else the zeros may be at fault.
                 raise

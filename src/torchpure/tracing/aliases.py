@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
 aten = torch.ops.aten
+UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+"""Autograd takes each of their pieces for a new tensor, with a version counter of its own."""
 _TANGLING = (aten.expand.default, aten.unfold.default)
 _DETACHING = (aten.detach.default, aten.view.dtype)
 
@@ -40,7 +43,7 @@ def view_handles(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, 
     inference = recorder.trace.shapes.infer(facts, args, kwargs)
     call = recorder.add(facts.op, args, kwargs)
     call.result = map_nest(inference.result, Result, lambda result: _child(call, parent, result))
-    if not isinstance(call.result, Handle) or not torch.is_grad_enabled():
+    if (not isinstance(call.result, Handle) and facts.op not in UNSAFE_SPLITS) or not torch.is_grad_enabled():
         parent.storage.noting().restricted = True
     return call.result
 
@@ -111,6 +114,14 @@ def capacity_of(handle: Handle) -> Size:
     return storage.origin.layout.span * storage.origin.layout.dtype.itemsize
 
 
+def uninitialised(recorder: Recorder, layout: Layout) -> Handle:
+    options = {"dtype": layout.dtype, "device": layout.device}
+    if layout.contiguous:
+        return recorder.handle_of(recorder.record(facts_of(aten.empty.memory_format), (layout.shape,), options))
+    made = recorder.record(facts_of(aten.empty_strided.default), (layout.shape, layout.strides), options)
+    return recorder.handle_of(made)
+
+
 def resized(recorder: Recorder, handle: Handle, layout: Layout, offset: Size | None = None) -> Handle:
     """As `resize_`: the storage grows if it must, and keeps its bytes."""
     offset = handle.offset if offset is None else offset
@@ -124,9 +135,11 @@ def resized(recorder: Recorder, handle: Handle, layout: Layout, offset: Size | N
 
 def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     handle: Handle = args[0]
+    resizes = facts.name in ("resize_", "resize_as_", "_resize_output_")
     if handle.family.requires_grad and torch.is_grad_enabled():
-        recorder.need_autograd()
-    if facts.name in ("resize_", "resize_as_", "_resize_output_"):
+        if resizes or facts.name == "set_" or handle.family.leaf or handle.storage.facts.restricted:
+            recorder.need_autograd()  # Autograd may forbid the change, and says so best itself.
+    if resizes:
         shape = args[1].layout.shape if isinstance(args[1], Handle) else args[1]
         new = _resize(recorder, handle, shape, kwargs.get("memory_format"))
     elif facts.name == "set_":
@@ -154,8 +167,7 @@ def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch
 def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Handle:
     target: Handle = args[0]
     if len(args) == 1:
-        options = {"dtype": target.layout.dtype, "device": target.layout.device}
-        return recorder.handle_of(recorder.record(facts_of(aten.empty.memory_format), ([0],), options))
+        return uninitialised(recorder, target.layout.reshaped([0]))
     source = args[1]
     if not isinstance(source, Handle):
         if storage_identity(source) not in recorder.storages:
@@ -164,6 +176,11 @@ def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) ->
     elif source.layout.dtype != target.layout.dtype:
         raise RuntimeError(
             f"Could not set tensor of type {source.layout.dtype} to a tensor of type {target.layout.dtype}"
+        )
+    if (source.layout.conjugate, source.layout.negative) != (target.layout.conjugate, target.layout.negative):
+        raise recorder.refusal(
+            "`set_` is given a tensor with another conjugate or negative bit, and would keep its target's.",
+            "Call resolve_conj() and resolve_neg() on both first.",
         )
     if facts.op is aten.set_.source_Tensor:
         return source if source.family.requires_grad and target.family.requires_grad else detached(recorder, source)
@@ -185,5 +202,12 @@ def storage_for(recorder: Recorder, tensor: torch.Tensor) -> torch.UntypedStorag
             return storage
     with recorder.unobserved():
         storage = torch.empty(capacity_of(handle), dtype=torch.uint8, device="meta").untyped_storage()
+    cause = "The program asks for a storage's address, and a capture has none."
+    remedy = "Compare storages with `is`, or use torchpure.functionalize."
+    storage.data_ptr = partial(recorder.without_trace, _address_of, (tensor,), {}, cause, remedy)  # type: ignore[method-assign]
     recorder.storages[storage_identity(storage)] = storage, handle
     return storage
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

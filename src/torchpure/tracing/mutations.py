@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchpure._torch import OpOverload
+from torchpure._torch.operators import require
+from torchpure._torch.symbols import example_of, surely_equal
 from torchpure._torch.tensors import is_inference
 from torchpure.ir.graph import items_in, map_nest, variables_in
+from torchpure.layout.layout import Layout
+from torchpure.layout.windows import may_overlap
 from torchpure.ops import exceptions
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result
-from torchpure.ops.twins import out_arguments, pure_twin, twin_arguments, without_outs
+from torchpure.ops.twins import pure_twin, twin_call, without_outs
+from torchpure.ops.write_checks import check_broadcast, check_dtypes
 from torchpure.tracing import aliases
 from torchpure.tracing.trace import Call, Handle, is_differentiable
 
@@ -20,6 +26,8 @@ if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
 aten = torch.ops.aten
+_ONE_BY_ONE = {aten._foreach_copy_.default: aten.copy_.default, aten._foreach_zero_.default: aten.zero_.default}
+_FOLDS = (aten.view.default, aten._reshape_alias.default)
 
 
 def record(
@@ -30,6 +38,8 @@ def record(
         return recorder.redispatch(recorder.decompositions[facts.op], *args, **kwargs)
     if facts.foreach and not facts.outs and _must_unroll(facts, given, named, operands):
         return _unroll(recorder, facts, args, kwargs)
+    if facts.op is aten.copy_.default and _is_reshaped_target(*given[:2]):
+        return args[0]
     names = facts.written_in(given, named)
     tensors = items_in([facts.argument(name, args, kwargs) for name in names], torch.Tensor)
     if facts.outs:
@@ -37,7 +47,7 @@ def record(
             recorder.need_autograd()
         inference = _fit_outs(recorder, facts, given, named, tensors)
         if inference is None:
-            return _through_copies(recorder, facts, args, kwargs)
+            return _through_copies(recorder, facts, args, kwargs, given, named)
         named = map_nest(kwargs, torch.Tensor, recorder.handle_of)
     else:
         inference = _infer_in_place(recorder, facts, given, named)
@@ -61,9 +71,24 @@ def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: boo
     noted, position = handle.storage.noting(), len(recorder.trace.nodes) - 1
     noted.written.append(handle)
     noted.first_write = position if noted.first_write < 0 else noted.first_write
-    noted.last_write = position if versioned else noted.last_write
+    noted.last_write = position if versioned and not _is_unsafe_piece(handle) else noted.last_write
     noted.tracked_write |= tracked and handle.family is handle.storage.origin.family
     noted.versioned_write |= versioned and handle.family.versioned
+
+
+def _is_unsafe_piece(handle: Handle) -> bool:
+    """Recurrent cells write one gate after autograd has saved another."""
+    while handle.parent is not None and handle.view is not None:
+        if handle.view.op in aliases.UNSAFE_SPLITS:
+            return True
+        handle = handle.parent
+    return False
+
+
+def _is_reshaped_target(target: Handle, source: Any) -> bool:
+    """`matmul(out=)` writes a folded view of its out, then copies that back unless C++ can see that they alias."""
+    folded = isinstance(source, Handle) and len(source.layout.shape) < len(target.layout.shape)
+    return folded and source.parent is target and source.view.op in _FOLDS
 
 
 def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> None:
@@ -73,10 +98,15 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
             "The program writes to a tensor that it made from a NumPy array, and a graph cannot write the array.",
             "Clone the tensor first, or make it outside the function and pass it in.",
         )
-    origin_requires_grad = handle.storage.origin.family.requires_grad
-    if (requires_grad and family.leaf) or (noted.restricted and (requires_grad or origin_requires_grad)):
-        if requires_grad or handle.storage.space is None:
-            recorder.need_autograd()  # Autograd may forbid this write, and says so best itself.
+    if requires_grad and family.leaf:
+        what = "a leaf" if handle.parent is None else "a view of a leaf"
+        raise RuntimeError(f"{what} Variable that requires grad is being used in an in-place operation.")
+    if (
+        noted.restricted
+        and recorder.grad_mode.ambient
+        and (requires_grad or handle.storage.origin.family.requires_grad)
+    ):
+        recorder.need_autograd()  # Autograd may forbid this write, and says so best itself.
     family.requires_grad |= requires_grad and is_differentiable(handle.layout.dtype)
 
 
@@ -113,7 +143,7 @@ def _listed(op: OpOverload, inference: Inference) -> Inference:
 def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Inference:
     shapes = recorder.trace.shapes
     if facts.op is aten.copy_.default:
-        _check_broadcast(args[1].layout.shape if isinstance(args[1], Handle) else (), args[0].layout.shape)
+        check_broadcast(args[1].layout.shape if isinstance(args[1], Handle) else (), args[0].layout.shape)
         return Inference([])
     twin = pure_twin(facts.op)
     if twin is None:
@@ -122,41 +152,22 @@ def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[st
         inference = _listed(facts.op, shapes.infer(facts, args, kwargs))
         inference.result = [item for item, result in zip(inference.result, facts.returns) if result.alias_info is None]
         return inference
-    twin_facts = facts_of(twin)
     try:
-        inference = _listed(
-            twin, shapes.infer(twin_facts, *twin_facts.call_form(twin_arguments(facts, twin, args, kwargs)))
-        )
+        inference = _listed(twin, shapes.infer(*twin_call(facts, args, kwargs)))
     except NeedsValues:
         raise NoShapeRule("it depends on values") from None
     if not inference.result or inference.result[0] is None:
         return Inference([])
     names = facts.written_in(args, kwargs)
     targets = variables_in([facts.argument(name, args, kwargs) for name in names])
-    for target, result in zip(targets, items_in(inference.result[-len(names) :], Result)):
-        if not result.layout.has_shape_of(target.layout) and result.layout.shape != target.layout.shape:
+    results = [result.layout for result in items_in(inference.result[-len(names) :], Result)]
+    for target, result in zip(targets, results):
+        if not result.has_shape_of(target.layout) and result.shape != target.layout.shape:
             raise RuntimeError(
-                f"output with shape {list(target.layout.shape)} doesn't match the broadcast shape "
-                f"{list(result.layout.shape)}"
+                f"output with shape {list(target.layout.shape)} doesn't match the broadcast shape {list(result.shape)}"
             )
-        if facts.pointwise or facts.foreach:
-            _check_cast(result.layout.dtype, target.layout.dtype)
+    check_dtypes(facts, args, kwargs, results, targets)
     return inference
-
-
-def _check_broadcast(source: Any, target: Any) -> None:
-    extra = len(source) - len(target)
-    if extra > 0 or not all(_broadcasts(size, other) for size, other in zip(reversed(source), reversed(target))):
-        raise RuntimeError(f"output with shape {list(target)} doesn't match the broadcast shape of {list(source)}")
-
-
-def _broadcasts(size: Any, other: Any) -> bool:
-    return (type(size) is int and size == 1) or bool(size == other) or bool(size == 1)
-
-
-def _check_cast(result: torch.dtype, target: torch.dtype) -> None:
-    if result != target and not torch.can_cast(result, target):
-        raise RuntimeError(f"result type {result} can't be cast to the desired output type {target}")
 
 
 def _fit_outs(recorder: Recorder, facts: Facts, args: Any, kwargs: Any, outs: list[torch.Tensor]) -> Inference | None:
@@ -169,7 +180,7 @@ def _fit_outs(recorder: Recorder, facts: Facts, args: Any, kwargs: Any, outs: li
         return None
     else:
         try:
-            inference = _listed(twin, recorder.trace.shapes.infer(facts_of(twin), *out_arguments(facts, args, kwargs)))
+            inference = _listed(twin, recorder.trace.shapes.infer(*twin_call(facts, args, kwargs)))
         except NeedsValues:
             return None
         if not inference.whole or inference.result[0] is None:
@@ -177,10 +188,10 @@ def _fit_outs(recorder: Recorder, facts: Facts, args: Any, kwargs: Any, outs: li
     results = items_in(inference.result, Result)
     if len(results) != len(outs):
         raise RuntimeError(f"{facts.op} expected {len(results)} tensors in its out argument, but got {len(outs)}")
+    if twin is not None:
+        check_dtypes(facts, args, kwargs, [r.layout for r in results], list(map(recorder.handle_of, outs)))
     for out, result in zip(outs, results):
         _fit(recorder, out, result.layout)
-        if facts.pointwise:
-            _check_cast(result.layout.dtype, out.dtype)
     return Inference([], True, inference.effect)
 
 
@@ -188,55 +199,71 @@ def _as_result(handle: Handle) -> Result:
     return Result(handle.layout, None, 0)
 
 
-def _fit(recorder: Recorder, out: torch.Tensor, wanted: Any) -> None:
+def _fit(recorder: Recorder, out: torch.Tensor, wanted: Layout) -> None:
     handle = recorder.handle_of(out)
-    if not handle.layout.has_shape_of(wanted):
-        layout = handle.layout.reshaped(wanted.shape, wanted.strides if wanted.dense else None)
+    if handle.layout.has_shape_of(wanted):
+        return
+    if handle.layout.repeated_dims:
+        raise RuntimeError("More than one element of the out tensor refers to a single memory location.")
+    layout = handle.layout.reshaped(wanted.shape, wanted.strides if wanted.dense else None)
+    if handle.storage.space is None and surely_equal(aliases.capacity_of(handle), 0):
+        recorder.rebind(out, aliases.uninitialised(recorder, layout))  # Nothing else can see memory without a byte.
+    elif None not in map(example_of, wanted.shape):
         recorder.rebind(out, aliases.resized(recorder, handle, layout))
+    elif not handle.layout.empty and len(handle.layout.shape) == len(wanted.shape):
+        for size, needed in zip(handle.layout.shape, wanted.shape):
+            require(size == needed)
+    else:
+        raise recorder.refusal(
+            "An `out=` tensor would be resized to a size that depends on a tensor's values.",
+            "Use the result that the operator returns, or give an out of the right shape.",
+        )
 
 
-def _through_copies(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
-    twin = without_outs(facts.op)
-    positional, named = out_arguments(facts, args, kwargs)
-    results = items_in([recorder.redispatch(twin, *positional, **named)], torch.Tensor)
-    for out, result in zip(items_in([kwargs[name] for name in facts.outs], torch.Tensor), results):
-        _check_cast(result.dtype, out.dtype)
-        _fit(recorder, out, recorder.handle_of(result).layout)
+def _through_copies(recorder: Recorder, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any) -> Any:
+    twin, positional, options = twin_call(facts, args, kwargs)
+    outs = items_in([kwargs[name] for name in facts.outs], torch.Tensor)
+    results = items_in([recorder.redispatch(twin.op, *positional, **options)], torch.Tensor)
+    layouts, targets = [recorder.handle_of(result).layout for result in results], list(map(recorder.handle_of, outs))
+    check_dtypes(facts, given, named, layouts, targets)
+    for target in targets:
+        if target.layout.repeated_dims or any(_overlap(target, operand) for operand in variables_in(given)):
+            raise RuntimeError(f"The out of {facts.op} and an operand refer to a single memory location.")
+    for out, result, layout in zip(outs, results, layouts):
+        _fit(recorder, out, layout)
         recorder.redispatch(aten.copy_.default, out, result)
     return _as_declared(facts, args, kwargs, iter(()))
 
 
+def _overlap(first: Handle, second: Handle) -> bool:
+    memories = [handle.storage.space or handle.storage for handle in (first, second)]
+    dense = first.layout.dense and second.layout.dense  # Eager does not look further either.
+    return memories[0] == memories[1] and dense and may_overlap(first.window, second.window)
+
+
 def _must_unroll(facts: Facts, args: Any, kwargs: dict[str, Any], operands: list[Handle]) -> bool:
     """A later item may read what an earlier one wrote. Inputs can share memory without sharing a storage."""
-    if facts.name in ("_foreach_copy_", "_foreach_zero_"):
+    if facts.op in _ONE_BY_ONE:
         return True
-    lists = [item for item in facts.named(args, kwargs).values() if isinstance(item, list | tuple) and item]
-    if (
-        len(lists[0]) < 2
-        or ("scalars" in facts.positions
-        and isinstance(facts.argument("scalars", args, kwargs), Handle))
-    ):
+    if len(args[0]) < 2 or isinstance(facts.named(args, kwargs).get("scalars"), Handle):
         return False
+
+    def memory_of(handle: Handle) -> Any:
+        return (handle.storage.space, handle.storage.address) if handle.storage.space else handle.storage
+
+    uses = Counter(map(memory_of, operands))
     written = variables_in([facts.argument(name, args, kwargs) for name in facts.written])
-    memories = [
-        (handle.storage.space, handle.storage.address) if handle.storage.space else handle.storage
-        for handle in operands
-    ]
-    counts: dict[Any, int] = {}
-    for memory in memories:
-        counts[memory] = counts.get(memory, 0) + 1
-    wanted = set(written)
-    return any(counts[memory] > 1 for handle, memory in zip(operands, memories) if handle in wanted)
+    return any(uses[memory_of(handle)] > 1 for handle in written)
 
 
 def _unroll(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
-    single = {"_foreach_copy_": aten.copy_.default, "_foreach_zero_": aten.zero_.default}.get(facts.name)
     lengths = {len(item) for item in args if isinstance(item, list | tuple) and item}
     if len(lengths) != 1:
         raise RuntimeError(f"{facts.op} needs lists of one length, with at least one tensor")
     for index in range(lengths.pop()):
-        items = [item[index : index + 1] if isinstance(item, list | tuple) else item for item in args]
-        if single is None:
-            recorder.record(facts, items, kwargs)
+        if facts.op in _ONE_BY_ONE:
+            items = [item[index] for item in args if isinstance(item, list | tuple)]
+            recorder.record(facts_of(_ONE_BY_ONE[facts.op]), items, {})
         else:
-            recorder.record(facts_of(single), [item[0] for item in items if isinstance(item, list | tuple)], {})
+            items = [item[index : index + 1] if isinstance(item, list | tuple) else item for item in args]
+            recorder.record(facts, items, kwargs)

@@ -9,8 +9,12 @@ import torch
 
 from torchpure._torch import OpOverload
 from torchpure._torch.dispatch import came_through_dispatcher
+from torchpure._torch.operators import require
+from torchpure._torch.symbols import example_of
 from torchpure.ops.facts import facts_of
+from torchpure.ops.shape_rules import wrapped
 from torchpure.tracing import aliases
+from torchpure.tracing.collectives import COLLECTIVES
 from torchpure.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -69,6 +73,41 @@ def _as_strided_scatter(recorder: Recorder, op: OpOverload, args: Any, kwargs: A
     return recorder.redispatch(scatter)
 
 
+def _random_like(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Which element gets which number depends on strides, and the in-place samplers know how."""
+    tensor, *bounds = args
+    if recorder.handle_of(tensor).layout.contiguous and kwargs.get("memory_format") in (None, torch.preserve_format):
+        return recorder.record(facts_of(op), args, kwargs)
+    bounds = [0, *bounds] if len(bounds) == 1 else bounds
+    return recorder.redispatch(lambda: _SAMPLERS[op](aten.empty_like.default(tensor, **kwargs), *bounds))
+
+
+def _narrow(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """With a start that depends on values, the result still has the length that was asked for."""
+    tensor, dim, start, length = args
+    start = recorder.redispatch(start.item) if isinstance(start, torch.Tensor) and start.dim() == 0 else start
+    if not isinstance(start, torch.SymInt) or example_of(start) is not None:
+        op = aten.narrow.default if isinstance(start, int | torch.SymInt) else op
+        return recorder.record(facts_of(op), (tensor, dim, start, length), kwargs)
+    start = wrapped(start, tensor.shape[dim])
+    for condition in (start >= 0, length >= 0, start + length <= tensor.shape[dim]):
+        require(condition)
+    return recorder.record(facts_of(aten.slice.Tensor), (tensor, dim, start, start + length), {})
+
+
+def equal(first: torch.Tensor, other: torch.Tensor) -> Any:
+    """As `item` does, these two give a symbol, which C++ could not return."""
+    return first.shape == other.shape and torch.eq(first, other).all().item()
+
+
+def allclose(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(first, *args, **kwargs).all().item()
+
+
+def _allclose(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return bool(recorder.redispatch(allclose, *args, **kwargs))
+
+
 def _needs_autograd(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     recorder.need_autograd()
     return recorder.record(facts_of(op), args, kwargs)
@@ -82,7 +121,18 @@ def _profiler_range(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) 
     return op(*args, **kwargs)
 
 
+_SAMPLERS = {
+    aten.rand_like.default: aten.uniform_.default,
+    aten.randn_like.default: aten.normal_.default,
+    aten.randint_like.default: getattr(aten.random_, "from"),
+    aten.randint_like.low_dtype: getattr(aten.random_, "from"),
+}
 SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
+    **COLLECTIVES,
+    **dict.fromkeys(_SAMPLERS, _random_like),
+    aten.narrow.default: _narrow,
+    aten.narrow.Tensor: _narrow,
+    aten.allclose.default: _allclose,
     aten.lift_fresh.default: _lift_fresh,
     aten.lift_fresh_copy.default: _lift_fresh_copy,
     aten.detach.default: _detach,

@@ -1,0 +1,82 @@
+"""Our own fake kernels, for results that depend on values. Each returns None to leave the call to PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchpure._torch.operators import NeedsValuesError, fake_view, new_size
+from torchpure._torch.symbols import Size, example_of, surely
+
+aten = torch.ops.aten
+
+
+def _from_data(*numbers: Size | None) -> bool:
+    return any(number is not None and example_of(number) is None for number in numbers)
+
+
+def wrapped(index: Size, size: Size) -> Size:
+    """A negative index counts from the end."""
+    if surely(index >= 0):
+        return index
+    moved: Size = index + (size if surely(index < 0) else size * _at_most(_at_least(-index, 0), 1))
+    return moved
+
+
+def _at_least(number: Size, low: Size) -> Size:
+    return number if surely(number >= low) else low if surely(number <= low) else torch.sym_max(number, low)
+
+
+def _at_most(number: Size, high: Size) -> Size:
+    return number if surely(number <= high) else high if surely(number >= high) else torch.sym_min(number, high)
+
+
+def _slice(tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
+    """PyTorch's rule makes a new symbol each time, so two equal slices would not be known to be equal."""
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if not shape or not _from_data(start, end, shape[dim]) or not surely(step > 0):
+        return None
+    size = shape[dim]
+    start = 0 if start is None else _at_most(_at_least(wrapped(start, size), 0), size)
+    if end is None or (isinstance(end, int) and end >= torch.iinfo(torch.int64).max):
+        end, length = size, size - start
+    else:
+        end = _at_most(_at_least(wrapped(end, size), 0), size)
+        length = _at_least(end - start, 0)
+    offset = tensor.storage_offset() + start * strides[dim]
+    shape[dim], strides[dim] = (length + step - 1) // step, strides[dim] * step
+    return fake_view(tensor, shape, strides, offset)
+
+
+def _select(tensor: torch.Tensor, dim: int, index: Size) -> Any:
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if not shape or not _from_data(index):
+        return None
+    offset = tensor.storage_offset() + wrapped(index, shape.pop(dim)) * strides.pop(dim)
+    return fake_view(tensor, shape, strides, offset)
+
+
+def _item(tensor: torch.Tensor) -> None:
+    if tensor.is_complex():
+        raise NeedsValuesError(aten._local_scalar_dense.default)  # No symbol stands for a complex number.
+
+
+def _one_hot(indices: torch.Tensor, num_classes: Size = -1) -> torch.Tensor:
+    inferred = isinstance(num_classes, int) and num_classes == -1
+    return indices.new_empty(*indices.shape, new_size(aten.one_hot.default, indices) if inferred else num_classes)
+
+
+def _ctc_loss(log_probs: torch.Tensor, *others: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    steps, batch, _ = log_probs.shape
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, new_size(aten._ctc_loss.Tensor, log_probs))
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten._local_scalar_dense.default: _item,
+    aten.one_hot.default: _one_hot,
+    aten._ctc_loss.Tensor: _ctc_loss,
+}
