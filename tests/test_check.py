@@ -338,3 +338,23 @@ def test_wrong_use():
         torchpure.check(torch.neg, (matrix(),), candidate=type("Exported", (), {"module": None})())
     with pytest.raises(ValueError, match="strides"):
         torchpure.check(torch.neg, (matrix(),), ignore=["stride"])
+
+
+def test_a_history_that_autograd_refuses_to_give():
+    def fn(x, half=lambda y: y.chunk(2)[0]):
+        y = x * 1
+        first = half(y)
+        y.mul_(2)
+        return first
+
+    x = matrix().requires_grad_()
+    assert found(fn, (x,), fn) == set()
+    assert ("gradient", "result") in found(fn, (x,), lambda x: fn(x, lambda y: y[:1]))
+    assert found(torch.Tensor.detach, (fn(x),), torch.Tensor.detach) == set()
+
+
+def test_a_tensor_attached_to_an_argument():
+    x = matrix()
+    x.total = torch.zeros(())
+    assert found(lambda x: [x.total.add_(1), None][1], (x,), lambda x: None) == {("input", "x.total")}
+    assert x.total == 0

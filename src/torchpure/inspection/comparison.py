@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchpure._torch.fakes import FakeTensor
 from torchpure.inspection.copies import bytes_of, has_memory, same_bytes
-from torchpure.inspection.observation import Contents, Kind, Observation, Phrase
+from torchpure.inspection.observation import Contents, Facts, Kind, Observation, Phrase
 from torchpure.tracing.holders import MISSING
 from torchpure.tracing.structure import same_constant
 
@@ -57,39 +58,36 @@ def summary_of(error: BaseException) -> str:
 
 
 def differences(eager: Observation, candidate: Observation, tolerance: Tolerance) -> Iterator[Difference]:
-    if eager.error or candidate.error:
+    if eager.error is not None or candidate.error is not None:
         if eager.error is None or not isinstance(candidate.error, type(eager.error)):
             ends = ("returns" if run.error is None else f"raises {summary_of(run.error)}" for run in (eager, candidate))
             yield Difference("error", "the call", "eager {}, the candidate {}".format(*ends))
         return
-    no_backward = eager.backward_error or candidate.backward_error
-    reported = set()
-    for kind, name in {**eager.facts, **candidate.facts}:
-        first, second = eager.facts.get((kind, name), MISSING), candidate.facts.get((kind, name), MISSING)
-        if (first is MISSING or second is MISSING) and _follows_from_another(kind, name, bool(no_backward)):
-            continue
+    found = list(_among(eager.facts, candidate.facts, tolerance))
+    yield from found
+    reported = {difference.name for difference in found}
+    for key, contents in eager.memory.items():
+        if key in candidate.memory and contents.name not in reported:
+            if (detail := _compare_memory(contents, candidate.memory[key], tolerance)) is not None:
+                yield Difference("memory", f"the storage of {contents.name}", detail)
+    for subject, trait in eager.traits.items():
+        if (other := candidate.traits.get(subject, trait)) != trait:
+            yield Difference(*subject, f"eager gives {trait}, the candidate {other}")
+    if eager.backward_error is None and (error := candidate.backward_error) is not None:
+        yield Difference("gradient", "the backward pass", f"the candidate raises {summary_of(error)}")
+    elif eager.backward_error is None:
+        yield from _among(eager.gradients, candidate.gradients, tolerance)
+
+
+def _among(eager: Facts, candidate: Facts, tolerance: Tolerance) -> Iterator[Difference]:
+    for kind, name in eager | candidate:
+        first, second = eager.get((kind, name), MISSING), candidate.get((kind, name), MISSING)
         if kind == "random":
             detail = None if torch.equal(first, second) else "the candidate leaves it at another point than eager"
         else:
             detail = _compare(first, second, tolerance)
         if detail is not None:
-            reported.add((kind, name))
             yield Difference(kind, name, detail)
-    for key, first in eager.memory.items():
-        if key in candidate.memory and reported.isdisjoint({("input", first.name), ("state", first.name)}):
-            if (detail := _compare_memory(first, candidate.memory[key], tolerance)) is not None:
-                yield Difference("memory", f"the storage of {first.name}", detail)
-    if candidate.backward_error and not eager.backward_error:
-        yield Difference(
-            "gradient", "the backward pass", f"the candidate raises {summary_of(candidate.backward_error)}"
-        )
-
-
-def _follows_from_another(kind: Kind, name: str, no_backward: bool) -> bool:
-    """Whether a fact that only one run has is explained by another difference."""
-    if kind == "gradient":
-        return name.endswith(".requires_grad") or (no_backward and name.startswith("the gradient of"))
-    return kind in ("aliasing", "strides")
 
 
 def _compare(eager: Any, candidate: Any, tolerance: Tolerance) -> str | None:
@@ -124,7 +122,7 @@ def _compare_tensors(eager: torch.Tensor, candidate: torch.Tensor, tolerance: To
 
     if facts(eager) != facts(candidate):
         return f"eager gives {_show(eager)}, the candidate {_show(candidate)}"
-    if eager.untyped_storage().device.type == "meta" if eager.layout is torch.strided else eager.is_meta:
+    if eager.is_meta or isinstance(eager, FakeTensor):
         return None
     eager, candidate = _dense(eager), _dense(candidate)
     if (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from typing import Literal
 
 import torch
 
@@ -17,6 +18,18 @@ def has_memory(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or isinstance(tensor, FakeTensor) or is_wrapper(type(tensor)):
         return False
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+def history_of(tensor: torch.Tensor) -> Literal["none", "some", "spoiled"]:
+    """Autograd refuses to give the history of some views, such as a `chunk` whose base was written since."""
+    try:
+        return "none" if tensor.is_leaf else "some"
+    except RuntimeError:
+        return "spoiled"
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if history_of(tensor) == "none" else None
 
 
 def is_flattenable(tensor: torch.Tensor) -> bool:
@@ -112,7 +125,7 @@ class Kept:
 def can_keep(tensor: torch.Tensor) -> bool:
     """History cannot be taken back from a view or from a tensor that has some."""
     restorable = has_memory(tensor) or is_wrapper(type(tensor))
-    return restorable and tensor.is_leaf and tensors.base_of(tensor) is tensor
+    return restorable and history_of(tensor) == "none" and tensors.base_of(tensor) is tensor
 
 
 class Copies:
@@ -132,15 +145,15 @@ class Copies:
             self.made[id(tensor)] = tensor, copy
             for name, value in vars(tensor).items():
                 vars(copy).setdefault(name, value)
-            if tensor.is_leaf and tensor.grad is not None:
-                copy.grad = self.of(tensor.grad)
+            if (gradient := gradient_of(tensor)) is not None:
+                copy.grad = self.of(gradient)
         return self.made[id(tensor)][1]
 
     def source_of(self, copy: torch.Tensor) -> torch.Tensor:
         return self.sources.get(id(copy), copy)
 
     def _view(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        base = tensors.base_of(tensor)
+        base = tensor if history_of(tensor) == "spoiled" else tensors.base_of(tensor)
         if base is tensor or base.requires_grad != tensor.requires_grad:
             return None
         if has_memory(tensor) and not (has_memory(base) and storage_key(base) == storage_key(tensor)):
@@ -155,7 +168,7 @@ class Copies:
         copy = self._detached(tensor)
         if not tensor.requires_grad:
             return copy
-        if not tensor.is_leaf:
+        if history_of(tensor) != "none":
             source = self._detached(tensor).requires_grad_()
             copy = _WithHistory.apply(source, [copy])
             self.sources[id(copy)] = source

@@ -9,12 +9,22 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from torchpure._torch import replay
-from torchpure.inspection.copies import Copies, has_memory, inner_tensors, is_flattenable, storage_key, window_on
+from torchpure.inspection.copies import (
+    Copies,
+    gradient_of,
+    has_memory,
+    history_of,
+    inner_tensors,
+    is_flattenable,
+    storage_key,
+    window_on,
+)
 from torchpure.inspection.sandbox import Given, Sandbox, held_in
 from torchpure.tracing.holders import MISSING
 from torchpure.tracing.structure import Constant, Flattener, Instance, Leaf, Structure, Tree, same_constant
 
 Kind = Literal["error", "value", "input", "state", "memory", "aliasing", "strides", "gradient", "random"]
+Facts = dict[tuple[Kind, str], Any]
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,10 @@ class Contents(NamedTuple):
 
 class Observation:
     def __init__(self, sandbox: Sandbox, run: Callable[..., Any], *, is_candidate: bool, gradients: bool) -> None:
-        self.facts: dict[tuple[Kind, str], Any] = {}
+        self.facts: Facts = {}
+        self.traits: dict[tuple[Kind, str], str] = {}
+        """Of the tensors among the facts. Where only one run has a tensor, that is the whole difference."""
+        self.gradients: Facts = {}
         self.error: Exception | None = None
         self.backward_error: Exception | None = None
         self.memory: dict[Hashable, Contents] = {}
@@ -41,7 +54,7 @@ class Observation:
         self._sandbox, self._is_candidate = sandbox, is_candidate
         self._names: dict[int, str] = {}
         self._owners: dict[Hashable, tuple[str, int]] = {}
-        self._tensors: list[torch.Tensor] = []
+        self._roots: dict[str, torch.Tensor] = {}
         with sandbox.lent() as copies:
             given = self._given()
             sources = self._sources(given, copies)
@@ -92,7 +105,11 @@ class Observation:
 
     def _note_given(self, given: list[Given], copies: Copies) -> None:
         for name, tensor, slots in given:
-            if slots and isinstance(slots[0].holder.owner, torch.Tensor) and is_flattenable(slots[0].holder.owner):
+            if (
+                slots
+                and isinstance(owner := slots[0].holder.owner, torch.Tensor)
+                and slots[0].key in inner_tensors(owner)
+            ):
                 continue  # Noted with its wrapper.
             copy, held = copies.of(tensor), held_in(slots[0]) if slots else tensor
             self._note(self._kind_of(name), name, copy if held is tensor else held)
@@ -126,16 +143,20 @@ class Observation:
 
     def _note_tensor(self, kind: Kind, name: str, tensor: torch.Tensor) -> None:
         first = self._names.setdefault(id(tensor), name)
-        if first == name:
-            self._tensors.append(tensor)
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            self.facts[kind, f"the type of {name}"] = Phrase(type(tensor).__name__)
-        self.facts["gradient", f"{name}.requires_grad"] = tensor.requires_grad
-        self.facts["aliasing", name] = Phrase("a tensor of its own" if first == name else f"{first} itself")
+        history = history_of(tensor)
+        if first == name and history == "some":
+            self._roots[name] = tensor
+        self.traits["gradient", name] = (
+            "a history that autograd refuses" if history == "spoiled" else f"requires_grad={tensor.requires_grad}"
+        )
+        self.traits["aliasing", name] = "a tensor of its own" if first == name else f"{first} itself"
+        self.traits[kind, f"the type of {name}"] = (
+            "Tensor" if type(tensor) is torch.nn.Parameter else type(tensor).__name__
+        )
         if is_flattenable(tensor):
-            self.facts[kind, name] = Phrase(f"{tensor.dtype} in {tensor.dim()} dimensions")
+            self.facts[kind, name] = Phrase(f"{tensor.dtype} {'nested' if tensor.is_nested else list(tensor.shape)}")
             if not tensor.is_nested:
-                self.facts["strides", name] = Phrase(f"shape {tuple(tensor.shape)}, {_strides_of(tensor)}")
+                self.traits["strides", name] = _strides_of(tensor)
             for part, inner in inner_tensors(tensor).items():
                 self._note_tensor(kind, f"{name}.{part}", inner)
         elif has_memory(tensor):
@@ -145,37 +166,37 @@ class Observation:
                 self._note_layout(name, tensor)
         else:
             self.facts[kind, name] = tensor.detach().clone()
-        if tensor.is_leaf and tensor.grad is not None:
-            self._note_tensor("gradient", f"{name}.grad", tensor.grad)
+        if (gradient := gradient_of(tensor)) is not None:
+            self._note_tensor("gradient", f"{name}.grad", gradient)
 
     def _note_layout(self, name: str, tensor: torch.Tensor) -> None:
         start = int(tensor.storage_offset()) * tensor.dtype.itemsize
         owner, origin = self._owners.setdefault(storage_key(tensor), (name, start))
         if owner != name:
-            self.facts["aliasing", name] = Phrase(f"in the memory of {owner}, {start - origin} bytes from its start")
-        self.facts["strides", name] = Phrase(_strides_of(tensor))
+            self.traits["aliasing", name] = f"memory of {owner}, {start - origin} bytes from its start"
+        self.traits["strides", name] = _strides_of(tensor)
 
     def _note_gradients(self, sources: dict[str, torch.Tensor]) -> None:
         """Of a fixed, uneven weighting of every tensor that has a history after the run."""
-        roots = [tensor for tensor in self._tensors if tensor.requires_grad and not tensor.is_leaf]
         sources = {name: source for name, source in sources.items() if source.requires_grad}
-        if not (roots and sources):
+        if not (self._roots and sources):
             return
         try:
             with torch.enable_grad():
-                terms = [_weighted_sum(root, self._names[id(root)]) for root in roots]
+                terms = [_weighted_sum(root, name) for name, root in self._roots.items()]
             found = torch.autograd.grad(terms, list(sources.values()), allow_unused=True, materialize_grads=True)
         except Exception as error:
             self.backward_error = error
             return
         for name, gradient in zip(sources, found):
             for part, inner in (inner_tensors(gradient) or {"": gradient}).items():
-                self.facts["gradient", f"the gradient of {name}{part and '.'}{part}"] = inner.detach().clone()
+                self.gradients["gradient", f"the gradient of {name}{part and '.'}{part}"] = inner.detach()
 
 
 def _strides_of(tensor: torch.Tensor) -> str:
     """The stride of a dimension of one element means nothing."""
-    return f"strides ({', '.join(str(stride) if size > 1 else '_' for size, stride in zip(tensor.shape, tensor.stride()))})"
+    strides = (str(stride) if size > 1 else "_" for size, stride in zip(tensor.shape, tensor.stride()))
+    return f"({', '.join(strides)})"
 
 
 def _weighted_sum(root: torch.Tensor, name: str) -> torch.Tensor:

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch import replay
-from torchpure.inspection.copies import Copies, Kept, Memory, can_keep, has_memory, inner_tensors, storage_key
+from torchpure.inspection.copies import (
+    Copies,
+    Kept,
+    Memory,
+    can_keep,
+    gradient_of,
+    has_memory,
+    inner_tensors,
+    storage_key,
+)
 from torchpure.inspection.streams import Streams
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.holders import MISSING
@@ -44,7 +53,8 @@ class Sandbox:
         self.arrays = _arrays_among(objects)
         with replay.plain_functions():
             for name, tensor, slots in self.given:
-                self._protect(name, tensor, in_place=not 0 < len(slots) <= len(passed.get(id(tensor), ())))
+                only_passed = 0 < len(slots) <= len(passed.get(id(tensor), ()))
+                self._protect(name, tensor, in_place=not only_passed or any(map(_is_attached, slots)))
             for name, tensor, _ in self.given_to_candidate:
                 self._protect(name, tensor, in_place=True)
             for name, tensor in self.arrays.items():
@@ -64,8 +74,8 @@ class Sandbox:
             self.kept[id(tensor)] = Kept(tensor)
         for part, inner in inner_tensors(tensor).items():
             self._protect(f"{name}.{part}", inner, in_place)
-        if tensor.is_leaf and tensor.grad is not None:
-            self._protect(f"{name}.grad", tensor.grad, in_place)
+        if (gradient := gradient_of(tensor)) is not None:
+            self._protect(f"{name}.grad", gradient, in_place)
 
     @contextmanager
     def lent(self) -> Iterator[Copies]:
@@ -109,6 +119,12 @@ class Sandbox:
             for kept in self.kept.values():
                 kept.restore()
         self.streams.rewind()
+
+
+def _is_attached(slot: Slot) -> bool:
+    """Whether a slot is an attribute that someone gave a tensor. The tensor's copy has the very same."""
+    owner = slot.holder.owner
+    return isinstance(owner, torch.Tensor) and slot.key not in inner_tensors(owner)
 
 
 def held_in(slot: Slot) -> Any:
