@@ -9,10 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from torchpure.boundary.boundary import Boundary
+from torchpure._torch.tensors import no_subclass_functions
+from torchpure.boundary.boundary import Boundary, Entry
+from torchpure.boundary.example import Example
 from torchpure.boundary.signature import Signature
 from torchpure.runtime.runners import Compiler, Runners
 from torchpure.stages import Stages, record
+from torchpure.tracing.facades import has_own_class
 
 
 class Program:
@@ -20,8 +23,10 @@ class Program:
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
+        self._has_own_classes = any(has_own_class(tensor) for tensor in stages.recording.parts)
         self._boundary = Boundary(stages.recording, stages.accesses)
         self._runners = Runners(stages, self._boundary)
+        self._example = Example(stages.recording)
 
     @property
     def graph_module(self) -> torch.fx.GraphModule:
@@ -34,13 +39,31 @@ class Program:
         return self.stages.signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_own_classes:
+            with no_subclass_functions():  # What their `__torch_function__` does is in the graph already.
+                return self._runners.run(self._boundary.enter(args, kwargs))
         return self._runners.run(self._boundary.enter(args, kwargs))
 
     def compile(self, compiler: Compiler | str) -> Program:
-        """The same program, with each pure graph run by `compiler(graph_module, example_inputs)` or "inductor"."""
+        """The same program, with each pure graph run by `compiler(graph_module, example_inputs)` or "inductor".
+
+        The graph for the example is compiled now, unless that needs a gradient. Others are when a call needs them.
+        """
         compiled = copy.copy(self)
-        compiled._runners = Runners(self.stages, self._boundary, compiler)
+        compiled._runners = runners = Runners(self.stages, self._boundary, compiler)
+        entry = self._enter_example()
+        if entry is not None and not runners.needs_gradients(entry):
+            runners.for_values(entry)
         return compiled
+
+    def _enter_example(self) -> Entry | None:
+        """None if a call with the example's arguments would be refused now, or would change something."""
+        if self._boundary.state.setup:
+            return None
+        try:
+            return self._boundary.enter(*self._example.call())
+        except RuntimeError:
+            return None
 
     def describe(self, stage: Literal["pure", "trace"] = "pure") -> str:
         """The pure graph as Python text, or with "trace" the calls as they were recorded, writes included."""

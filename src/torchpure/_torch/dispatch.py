@@ -1,6 +1,6 @@
 """The dispatcher's thread-local state: modes, excluded keys and function transforms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
@@ -35,6 +36,9 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 is_batched = _functorch.is_batchedtensor
 set_grad_enabled = _C._set_grad_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
+count_function_modes = _C._len_torch_function_stack
+without_bookkeeping = _C._AutoDispatchBelowADInplaceOrView
+"""Skips autograd, the tracking of views, and version counters."""
 subclass_functions_are_on = _C._is_torch_function_enabled
 
 
@@ -93,7 +97,7 @@ def autocast_keys() -> DispatchKeySet | None:
 
 
 def forward_mode_is_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +119,7 @@ class Surroundings:
             _functorch.push_dynamic_layer_stack(layer)
         return Surroundings(
             [_C._get_dispatch_stack_at(index) for index in range(count_dispatch_modes())],
-            [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())],
+            [_C._get_function_stack_at(index) for index in range(count_function_modes())],
             layers,
             _C._get_torch_function_state(),
             _C._dispatch_tls_local_include_set(),
@@ -134,6 +138,9 @@ class Surroundings:
             _INFERENCE_INCLUDED if inference else _ORDINARY_INCLUDED,
             excluded | _AUTOGRAD.remove(DispatchKey.ADInplaceOrView) if inference else excluded,
         )
+
+    def without_users_modes(self) -> list[Any]:
+        return [mode for mode in self.function_modes if not _is_users(mode)]
 
     def bare(self) -> "Surroundings":
         """Cleared, and without a default device or autocast."""
@@ -154,7 +161,7 @@ class Surroundings:
     def _install(self) -> None:
         for _ in range(count_dispatch_modes()):
             _C._pop_torch_dispatch_stack(None)
-        for _ in range(_C._len_torch_function_stack()):
+        for _ in range(count_function_modes()):
             _C._pop_torch_function_stack()
         for _ in range(_functorch.get_dynamic_layer_stack_depth()):
             _functorch.pop_dynamic_layer_stack()
@@ -175,6 +182,28 @@ def undisturbed() -> AbstractContextManager[None]:
 def autocast_settings() -> dict[str, torch.dtype]:
     devices = ("cpu", "cuda", "xpu", "mps")
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def _is_users(mode: object) -> bool:
+    return not type(mode).__module__.startswith(("torch.", "torchpure."))
+
+
+def users_function_modes() -> list[Any]:
+    modes = (_C._get_function_stack_at(index) for index in range(count_function_modes()))
+    return [mode for mode in modes if _is_users(mode)]
+
+
+def has_no_tracers() -> bool:
+    """Whether no mode or transform is active."""
+    return not (
+        count_function_modes() or count_dispatch_modes() or transforms_are_active() or forward_ad._current_level >= 0
+    )
+
+
+def settings_checker() -> Callable[[], bool]:
+    """Compares grad mode, autocast, the default dtype and the like with the present ones, in C++."""
+    check: Callable[[], bool] = _C._dynamo.guards.GlobalStateGuard().check
+    return check
 
 
 def python_bindings(name: str) -> list[Any]:

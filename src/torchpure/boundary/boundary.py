@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from torchpure._torch.dispatch import autocast_is_on, autocast_settings, forward_mode_is_active, transforms_are_active
+from torchpure._torch.dispatch import forward_mode_is_active, has_no_tracers, settings_checker, transforms_are_active
 from torchpure._torch.tensors import has_own_functions
 from torchpure.boundary.assignments import build_result
-from torchpure.boundary.layouts import LayoutGuard
-from torchpure.boundary.overlap import OverlapGuard
+from torchpure.boundary.layouts import LayoutGuard, Likeness, likeness_of
+from torchpure.boundary.overlap import OverlapGuard, Reaches
+from torchpure.boundary.settings import SettingsGuard
 from torchpure.boundary.sizes import SizeGuard
 from torchpure.boundary.state import State
+from torchpure.boundary.strides import Restriding, other_orders, result_strides
 from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
@@ -21,11 +24,25 @@ from torchpure.tracing.structure import Leaf, mismatch
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import is_differentiable
 
+REMEMBERED = 8
+
+
+class Verdict(NamedTuple):
+    """What the guards made of one kind of call. A call that is like it needs only those that depend on addresses."""
+
+    same_settings: Callable[[], bool]
+    like_arguments: Likeness
+    like_state: Likeness
+    numbers: list[Any]
+    wanted: tuple[bool, ...] | None
+    restriding: Restriding | None
+    reaches: Reaches | None
+
 
 class Entry:
     """One call whose guards have passed."""
 
-    __slots__ = ("apart", "inputs", "parts", "tensors", "values", "wanted")
+    __slots__ = ("apart", "inputs", "parts", "restriding", "tensors", "values", "wanted")
     values: Sequence[Any]
     """The arguments."""
     tensors: list[torch.Tensor]
@@ -38,13 +55,16 @@ class Entry:
     """Whether written inputs overlap no other, so that they can be written in place."""
     wanted: tuple[bool, ...] | None
     """The parts that a gradient may flow to, or None if this call needs no gradient."""
+    restriding: Restriding | None
 
 
 class Boundary:
+    """Threads may share one: a call changes it only by replacing a verdict or a cache in one step."""
+
     def __init__(self, recording: Recording, accesses: list[Access]) -> None:
         self.recording, self.trace, self.arguments = recording, recording.trace, recording.arguments
         self.names = [name for given in recording.inputs for name in given.part_names]
-        self.state = State(recording)
+        self.state, self.settings = State(recording), SettingsGuard(self.trace)
         self.count = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
         handles, count = self.trace.inputs, self.count
         self.argument_layouts = LayoutGuard(handles[:count], self.names[:count])
@@ -52,45 +72,45 @@ class Boundary:
         self.sizes = SizeGuard(self.trace, self.names) if self.trace.shapes.has_symbols else None
         self.overlap = OverlapGuard(accesses, self.names)
         self.plain = all(isinstance(given.structure, Leaf) for given in recording.inputs)
-        self.autocast = autocast_settings() if autocast_is_on() else None
         self.required_grad = tuple(given.tensor.requires_grad for given in recording.inputs)
+        self.verdicts: tuple[Verdict, ...] = ()
+        self.lock = threading.RLock()
+        self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
+        self._follows_addresses = bool(recording.identical or self.overlap.placed or self.overlap.written)
+        self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-        if not self.state.setup:
-            return self._enter(args, kwargs)
-        applied = self.state.apply_setup()
-        try:
-            entry = self._enter(args, kwargs)
-        except GuardError:
-            self.state.snapshot.undo(applied)
-            raise
-        self.state.setup = []
-        return entry
+        if self.state.setup:
+            with self.lock, self.state.setting_up():
+                return self._enter(args, kwargs)
+        return self._enter(args, kwargs)
 
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         entry = Entry()
-        entry.values = self.arguments.match(args, kwargs)
-        leaves: list[Any] = []
-        for structure, value in zip(self.arguments.structures, entry.values):
-            structure.gather(value, leaves)
+        entry.values = values = self.arguments.match(args, kwargs)
+        given: list[Any] = []
+        for position, gather in self._gatherers:
+            gather(values[position], given)
         numbers = []
         if self.trace.numbers:
-            numbers = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
-            leaves = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        entry.tensors = leaves + self.state.fetch(leaves)
-        entry.parts = parts = entry.tensors if self.plain else self._parts_of(entry.tensors)
-        like_last = self._check_layouts(entry, numbers)
-        self._check_settings()
-        for first, second in self.recording.identical:
-            if parts[first] is not parts[second]:
-                raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
-        overlap = self.overlap
-        entry.inputs = parts + numbers
-        if overlap.placed:
-            overlap.check_places(parts)
-            entry.inputs = parts + overlap.surroundings(parts) + numbers
-        entry.apart = overlap.check(parts, like_last) if overlap.written and len(parts) > 1 else True
-        entry.wanted = self._wanted(entry)
+            numbers = [leaf for leaf in given if not isinstance(leaf, torch.Tensor)]
+            given = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
+        state = self.state.fetch(given)
+        entry.tensors = parts = given + state
+        if not self.plain:
+            parts = self._parts_of(parts)
+            given, state = parts[: self.count], parts[self.count :]
+        for same_settings, like_arguments, like_state, known, wanted, restriding, reaches in self.verdicts:  # noqa: B007
+            if like_arguments(*given) and same_settings() and known == numbers and like_state(*state):
+                if self.plain and has_no_tracers():
+                    break
+        else:
+            wanted, restriding, reaches = self._judge(entry.tensors, parts, numbers)
+        entry.wanted, entry.restriding, entry.apart = wanted, restriding, True
+        if self._follows_addresses:
+            numbers = self._check_addresses(entry, parts, reaches) + numbers
+        entry.parts = parts = parts if restriding is None else restriding.for_graph(parts)
+        entry.inputs = parts + numbers if numbers else parts
         return entry
 
     def _parts_of(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -99,48 +119,89 @@ class Boundary:
             given.structure.gather(tensor, leaves)
         return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def _check_layouts(self, entry: Entry, numbers: list[Any]) -> bool:
-        """Returns whether all inputs are laid out as in the last call."""
-        groups = (self.argument_layouts, entry.parts[: self.count]), (self.state_layouts, entry.parts[self.count :])
-        changed = [(guard, parts) for guard, parts in groups if not guard.is_like_last(*parts)]
-        if changed:
-            self._check_types(entry.tensors)
-        for guard, parts in changed:
-            guard.check(parts)
-        if self.sizes is not None and (changed or numbers):
-            self.sizes.check(entry.parts, numbers)
-        for guard, parts in changed:
-            guard.remember(parts)
-        return not changed
+    def _judge(
+        self, tensors: list[torch.Tensor], parts: list[torch.Tensor], numbers: list[Any]
+    ) -> tuple[tuple[bool, ...] | None, Restriding | None, Reaches | None]:
+        """Runs the guards on all but addresses, and remembers a call that passes."""
+        self._check_types(tensors)
+        self.settings.check()
+        restriding = None
+        try:
+            like_arguments, like_state = self._check_layouts(parts, numbers)
+        except GuardError:
+            if (restriding := self._restriding(parts, numbers)) is None:
+                raise
+            like_arguments, like_state = likeness_of(parts[: self.count]), likeness_of(parts[self.count :])
+        wanted, reaches = self._wanted(tensors, parts), None
+        self.overlap.check_inference(parts)
+        # Equal numbers of two types, and the two zeros, would pass for each other.
+        if like_arguments and like_state and self.plain and has_no_tracers() and all(type(n) is int for n in numbers):
+            reaches = self.overlap.reaches_of(parts)
+            if not self.settings.modes:
+                verdict = Verdict(settings_checker(), like_arguments, like_state, numbers, wanted, restriding, reaches)
+                self.verdicts = (verdict, *self.verdicts[: REMEMBERED - 1])
+        return wanted, restriding, reaches
+
+    def _check_layouts(self, parts: list[torch.Tensor], numbers: list[Any]) -> tuple[Likeness | None, Likeness | None]:
+        found = self.argument_layouts.check(parts[: self.count]), self.state_layouts.check(parts[self.count :])
+        if self.sizes is not None:
+            self.sizes.check(parts, numbers)
+        return found
+
+    def check_sizes_again(self, entry: Entry) -> None:
+        """Building another graph from the trace may have assumed more of its symbols."""
+        if self.sizes is not None:
+            self.verdicts = ()
+            self.sizes.check(entry.parts, entry.inputs[len(entry.inputs) - len(self.trace.numbers) :])
+
+    def _restriding(self, parts: list[torch.Tensor], numbers: list[Any]) -> Restriding | None:
+        orders = other_orders(self.trace.inputs, parts) if self.plain and not transforms_are_active() else {}
+        if not orders:
+            return None
+        self._check_layouts(Restriding(orders, {}).for_graph(parts), numbers)
+        strides = result_strides(self.recording, self.overlap.accesses, parts, list(orders))
+        return None if strides is None else Restriding(orders, strides)
 
     def _check_types(self, tensors: list[torch.Tensor]) -> None:
         for given, tensor in zip(self.recording.inputs, tensors):
-            kinds = type(given.tensor), type(tensor)
-            if kinds[0] is not kinds[1] and any(is_wrapper(kind) or has_own_functions(kind) for kind in kinds):
-                raise mismatch(given.name, f"a {kinds[0].__name__}", f"a {kinds[1].__name__}")
+            expected, found = type(given.tensor), type(tensor)
+            if expected is not found and any(is_wrapper(kind) or has_own_functions(kind) for kind in (expected, found)):
+                raise mismatch(given.name, f"a {expected.__name__}", f"a {found.__name__}")
 
-    def _check_settings(self) -> None:
-        if torch.get_default_dtype() is not self.trace.default_dtype:
-            raise mismatch("The default dtype", self.trace.default_dtype, torch.get_default_dtype())
-        autocast = autocast_settings() if autocast_is_on() else None
-        if autocast != self.autocast:
-            raise mismatch("Autocast", self.autocast or "off", autocast or "off")
-
-    def _wanted(self, entry: Entry) -> tuple[bool, ...] | None:
-        flags = self.argument_layouts.requires_grad + self.state_layouts.requires_grad
-        outer = flags if self.plain else tuple(tensor.requires_grad for tensor in entry.tensors)
-        if self.trace.reads_requires_grad and outer != self.required_grad:
+    def _wanted(self, tensors: list[torch.Tensor], parts: list[torch.Tensor]) -> tuple[bool, ...] | None:
+        trace, flags = self.trace, tuple(part.requires_grad for part in parts)
+        outer = flags if self.plain else tuple(tensor.requires_grad for tensor in tensors)
+        if trace.reads_requires_grad and outer != self.required_grad:
             index = next(i for i, pair in enumerate(zip(outer, self.required_grad)) if pair[0] != pair[1])
             raise mismatch(self.recording.inputs[index].name, f"requires_grad={not outer[index]}", outer[index])
+        if trace.reads_requires_grad and any(outer) and torch.is_grad_enabled() != trace.grad_enabled:
+            raise mismatch("torch.is_grad_enabled()", trace.grad_enabled, not trace.grad_enabled)
         if transforms_are_active() or forward_mode_is_active():
-            return tuple(is_differentiable(part.dtype) for part in entry.parts)
-        if self.trace.spent or not torch.is_grad_enabled() or not (any(outer) or any(flags) or self.trace.makes_leaves):
+            return tuple(is_differentiable(part.dtype) for part in parts)
+        if trace.spent or not torch.is_grad_enabled() or not (any(outer) or any(flags) or trace.makes_leaves):
             return None
-        self.overlap.check_gradients(entry.parts)
         return flags
+
+    def _check_addresses(self, entry: Entry, parts: list[torch.Tensor], reaches: Reaches | None) -> list[torch.Tensor]:
+        """Returns the graph's inputs of the kind "memory"."""
+        overlap = self.overlap
+        for first, second in self.recording.identical:
+            if parts[first] is not parts[second]:
+                raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
+        if overlap.placed:
+            overlap.check_places(parts)
+        if overlap.written and len(parts) > 1:
+            entry.apart = overlap.check(parts, reaches)
+        if entry.wanted is not None and not (transforms_are_active() or forward_mode_is_active()):
+            overlap.check_gradients(parts)
+        return overlap.surroundings(parts) if overlap.placed else []
 
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""
+        if entry.restriding is not None:
+            results = entry.restriding.for_caller(results)
+        if known is None and self._only_returns:
+            return self.recording.result.build(iter(results), entry.tensors)
         known = [] if known is None else known
         known += entry.tensors
         return build_result(self.recording, self.recording.updates, entry.values, iter(results), known)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,31 +12,35 @@ from torchpure._torch.dispatch import is_transformed
 from torchpure.tracing.structure import mismatch
 from torchpure.tracing.trace import Handle
 
-_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+Likeness = Callable[..., bool]
+"""Tells, at the speed of C, whether its arguments are laid out as some tensors that have passed."""
+_META_HINT = (
+    " Weights on the meta device are captured for the device of the example's arguments; supply them with "
+    "load_state_dict(assign=True)."
+)
 
 
 class LayoutGuard:
-    """Remembers the last tensors that passed, and lets tensors like those through at the speed of C."""
-
     def __init__(self, handles: Sequence[Handle], names: Sequence[str]) -> None:
         self.handles, self.names = handles, names
-        self.is_like_last: Any = _never
-        self.requires_grad: tuple[bool, ...] = ()
+        self.last: Likeness | None = None
 
-    def check(self, parts: Sequence[torch.Tensor]) -> None:
+    def check(self, parts: Sequence[torch.Tensor]) -> Likeness | None:
         """Symbolic sizes are checked by `SizeGuard`."""
-        self.is_like_last = _never
-        for handle, name, tensor in zip(self.handles, self.names, parts):
-            _check(handle, name, tensor)
-
-    def remember(self, parts: Sequence[torch.Tensor]) -> None:
-        self.requires_grad = tuple(tensor.requires_grad for tensor in parts)
-        if all(type(tensor) in _ORDINARY and not is_transformed(tensor) for tensor in parts):
-            self.is_like_last = tensors.layout_checker(list(parts))
+        last = self.last
+        if last is None or not last(*parts):
+            for handle, name, tensor in zip(self.handles, self.names, parts):
+                _check(handle, name, tensor)
+            last = self.last = likeness_of(parts)
+        return last
 
 
-def _never(*parts: torch.Tensor) -> bool:
-    return False
+def likeness_of(parts: Sequence[torch.Tensor]) -> Likeness | None:
+    if all(type(tensor) in ORDINARY and not is_transformed(tensor) for tensor in parts):
+        checker: Likeness = tensors.layout_checker(list(parts))
+        return checker
+    return None
 
 
 def _differs(expected: Sequence[Any], found: Sequence[Any], dims: Sequence[int]) -> bool:
@@ -50,7 +54,8 @@ def _check(handle: Handle, name: str, tensor: torch.Tensor) -> None:
     if tensor.dtype != layout.dtype:
         raise mismatch(name, f"dtype {layout.dtype}", tensor.dtype)
     if tensor.device != layout.device:
-        raise mismatch(name, f"device {layout.device}", tensor.device)
+        error = mismatch(name, f"device {layout.device}", tensor.device)
+        raise type(error)(f"{error}{_META_HINT}") if "meta" in (tensor.device.type, layout.device.type) else error
     if tensor.dim() != len(layout.shape) or _differs(layout.shape, tensor.shape, range(tensor.dim())):
         raise mismatch(name, f"shape {layout.shape}", tuple(tensor.shape))
     if (tensor.is_conj(), tensor.is_neg()) != (layout.conjugate, layout.negative):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from operator import add, le
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +16,15 @@ from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
 
 _REMEDY = "Capture again with such arguments, or clone one of the two."
+_address_of = torch.Tensor.data_ptr
+
+
+class Reaches(NamedTuple):
+    """For each input: its space, and the bytes that it covers, from its first element."""
+
+    spaces: tuple[Hashable, ...]
+    lows: tuple[int, ...]
+    highs: tuple[int, ...]
 
 
 class OverlapGuard:
@@ -27,8 +38,6 @@ class OverlapGuard:
             if access.around or access.handle.storage.facts.offset_matters
         ]
         """Inputs whose place in their storage is part of the program."""
-        self.reaches: list[tuple[Hashable, int, int]] = []
-        """For each input of the last call: its space, and the bytes that it covers, from its first element."""
 
     def check_places(self, parts: Sequence[torch.Tensor]) -> None:
         for index in self.placed:
@@ -53,18 +62,26 @@ class OverlapGuard:
                 found.append(parts[index].detach().as_strided(around.layout.shape, (1,), first))
         return found
 
-    def check(self, parts: Sequence[torch.Tensor], like_last: bool) -> bool:
+    def reaches_of(self, parts: Sequence[torch.Tensor]) -> Reaches | None:
+        """For later calls with inputs like these. None if there are no addresses to go by, or no need."""
+        reaches = self._reaches([window_of(tensor) for tensor in parts]) if self.written else None
+        has_addresses = reaches and all(isinstance(s, torch.device) for s, low, high in zip(*reaches) if low < high)
+        return reaches if has_addresses else None
+
+    def check(self, parts: Sequence[torch.Tensor], reaches: Reaches | None) -> bool:
         """Returns whether all written inputs are apart from the other inputs, so that they can be written early."""
-        if like_last and self.reaches:
-            starts = list(map(torch.Tensor.data_ptr, parts))
-        else:
+        if reaches is None:
             located = [window_of(tensor) for tensor in parts]
-            starts = [int(window.in_example().start) for _, window in located]
-            self.reaches = [self._reach(access, *found) for access, found in zip(self.accesses, located)]
-            if any(not isinstance(space, torch.device) for space, low, high in self.reaches if low < high):
-                reaches, self.reaches = self.reaches, []  # These have no addresses to go by next time.
-                return self._compare(parts, starts, reaches)
-        return self._compare(parts, starts, self.reaches)
+            return self._compare(parts, [int(w.in_example().start) for _, w in located], self._reaches(located))
+        starts = list(map(_address_of, parts))
+        if not (self.merged or self.placed):
+            # Ranges are disjoint if the nth end comes before the next start.
+            if all(map(le, sorted(map(add, starts, reaches.highs)), sorted(starts)[1:])):
+                return True
+        return self._compare(parts, starts, reaches)
+
+    def _reaches(self, located: list[tuple[Hashable, Window]]) -> Reaches:
+        return Reaches(*zip(*(self._reach(access, *found) for access, found in zip(self.accesses, located))))
 
     def _reach(self, access: Access, space: Hashable, window: Window) -> tuple[Hashable, int, int]:
         if access.around is not None:
@@ -73,19 +90,17 @@ class OverlapGuard:
         window = window.in_example()
         return space, 0, 0 if window.layout.empty else int(window.stop - window.start)
 
-    def _compare(
-        self, parts: Sequence[torch.Tensor], starts: list[int], reaches: list[tuple[Hashable, int, int]]
-    ) -> bool:
+    def _compare(self, parts: Sequence[torch.Tensor], starts: list[int], reaches: Reaches) -> bool:
         accesses = self.accesses
         for first, second in self.merged:
             distance = accesses[second].handle.window.start - accesses[first].handle.window.start
-            if reaches[first][0] != reaches[second][0] or starts[second] - starts[first] != distance:
+            if reaches.spaces[first] != reaches.spaces[second] or starts[second] - starts[first] != distance:
                 raise GuardError(
                     f"{self.names[second]}: expected it to start {distance} bytes from {self.names[first]} in one "
                     f"memory, but it does not. Capture again with such arguments."
                 )
         apart = not self.merged
-        extents = [(space, start + low, start + high) for start, (space, low, high) in zip(starts, reaches)]
+        extents = [(space, start + low, start + high) for start, space, low, high in zip(starts, *reaches)]
         for pair in neighbours(extents):
             for writer, other in (pair, pair[::-1]):
                 if accesses[writer].first_write >= 0 and accesses[writer].group != accesses[other].group:
@@ -125,6 +140,14 @@ class OverlapGuard:
         storages = [storage_of(tensor)[:2] for tensor in parts]
         moving = {storages[index] for index in self.written}
         return [tensor.clone() if storage in moving else tensor for tensor, storage in zip(parts, storages)]
+
+    def check_inference(self, parts: Sequence[torch.Tensor]) -> None:
+        """What eager would say to the first write."""
+        for index in () if torch.is_inference_mode_enabled() else self.written:
+            if self.accesses[index].handle.storage.facts.versioned_write and tensors.is_inference(parts[index]):
+                raise RuntimeError(
+                    f"{self.names[index]}: Inplace update to inference tensor outside InferenceMode is not allowed."
+                )
 
     def check_gradients(self, parts: Sequence[torch.Tensor]) -> None:
         """What autograd would say to the writes, before any is made."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,25 +23,36 @@ class State:
         self.first = len(recording.inputs) - len(self.inputs)
         self.tensors = [given.tensor for given in self.inputs]
         self.setup = recording.setup
+        self.lock = threading.Lock()
         owners = {given.gradient_of: position for position, given in enumerate(self.inputs)}
         self.gradients = [(index, recording.inputs[index].name, owners.get(index)) for index in recording.gradients]
         """Each input whose `.grad` is used, with that gradient's position among the state if it had one."""
         self.had_gradient = {index for index in recording.gradients if recording.inputs[index].tensor.grad is not None}
 
-    def apply_setup(self) -> list[Change]:
-        """A lazy initialisation that eager has not made in the meantime."""
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Applies a lazy initialisation that eager has not made in the meantime, unless the call is refused."""
         due = [change for change in self.setup if change.holder.get(change.key) is change.old]
         for change in due:
             change.holder.write({change.key: change.value})
-        return due
+        try:
+            yield
+        except GuardError:
+            self.snapshot.undo(due)
+            raise
+        self.setup = []
 
-    def fetch(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        if not self.snapshot.unchanged():
+    def _refresh(self) -> None:
+        with self.lock:
             changes = self.snapshot.changes()
             for change in changes:
                 _check(change)
             self.tensors = [_find(given) for given in self.inputs]
             self.snapshot.accept(changes)
+
+    def fetch(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not self.snapshot.unchanged():
+            self._refresh()
         if not self.gradients:
             return self.tensors
         tensors = list(self.tensors)

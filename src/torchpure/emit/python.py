@@ -54,7 +54,7 @@ class _Writer:
                 "    except Exception as error:",
                 "        explain(error)",
                 "        raise",
-                f"    return {self.expression(graph.outputs[0] if getattr(graph, 'bare', False) else tuple(graph.outputs))}",
+                f"    return {self.expression(graph.outputs[0] if graph.bare else tuple(graph.outputs))}",
             ]
         )
 

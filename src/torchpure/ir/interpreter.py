@@ -42,7 +42,7 @@ def _run(graph: Graph, dying: list[list[Any]], *inputs: Any) -> Any:
         for variable in finished:
             del environment[variable]
     outputs = tuple(map_variables(graph.outputs, environment.__getitem__))
-    return outputs[0] if getattr(graph, "bare", False) else outputs
+    return outputs[0] if graph.bare else outputs
 
 
 def as_function(graph: Graph) -> Callable[..., Sequence[Any]]:

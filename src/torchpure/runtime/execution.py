@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchpure._torch.dispatch import has_no_tracers, without_bookkeeping
 from torchpure.emit.python import to_python
 from torchpure.ir.graph import Graph, Node, map_variables
 from torchpure.passes.dead_code import remove_dead_code
@@ -16,6 +17,8 @@ from torchpure.stages import Stages
 
 Function = Callable[..., Sequence[Any]]
 Compiler = Callable[[torch.fx.GraphModule, list[Any]], Function]
+MANY_CALLS = 16
+"""From so many, it pays to switch off what autograd does for a call even when it has no gradient to record."""
 
 
 def plain_function(graph: Graph) -> Function:
@@ -26,8 +29,7 @@ def plain_function(graph: Graph) -> Function:
 def executable(stages: Stages, example: list[Any], compiler: Compiler | str | None, in_place: bool) -> Function:
     """From the graph's inputs to the caller's results. `in_place` says that no written input overlaps another."""
     if compiler is None:
-        graph, epilogue = with_writes(stages, in_place)
-        return plain_function(followed_by(bind_symbols(graph, stages.shapes), epilogue))
+        return _in_python(stages, in_place)
     if compiler == "inductor":
         from torchpure.emit import inductor
 
@@ -36,6 +38,25 @@ def executable(stages: Stages, example: list[Any], compiler: Compiler | str | No
         raise ValueError(f'There is no built-in compiler named {compiler!r}. Pass "inductor", or a function.')
     pure, finish = compiler(stages.to_fx(stages.graph), list(example)), plain_function(stages.lowered.epilogue)
     return lambda *inputs: finish(*inputs, *pure(*inputs))
+
+
+def _in_python(stages: Stages, in_place: bool) -> Function:
+    graph, epilogue = with_writes(stages, in_place)
+    graph = bind_symbols(graph, stages.shapes)
+    if len(graph.nodes) < MANY_CALLS:
+        return plain_function(followed_by(graph, epilogue))
+    body, finish = plain_function(graph), plain_function(epilogue)
+    written = [graph.inputs.index(item) for item in graph.outputs[: len(stages.lowered.writes)] if item in graph.inputs]
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if not has_no_tracers():
+            return finish(*inputs, *body(*inputs))
+        torch.autograd.graph.increment_version([inputs[position] for position in written])
+        with without_bookkeeping():
+            outputs = body(*inputs)
+        return finish(*inputs, *outputs)
+
+    return run
 
 
 def followed_by(graph: Graph, epilogue: Graph) -> Graph:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import no_autocast
+from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
-from torchpure.passes.dead_code import remove_dead_code
-from torchpure.passes.symbols import bind_symbols
-from torchpure.runtime.execution import Compiler, executable, plain_function
-from torchpure.runtime.splitting import split, through_history
+from torchpure.boundary.settings import without_users_modes
+from torchpure.runtime.execution import Compiler, Function, executable, plain_function
+from torchpure.runtime.replay import as_traced, tracks_gradients
+from torchpure.runtime.splitting import differentiable, through_history
 from torchpure.stages import Stages
 
 Runner = Callable[[Entry], Any]
@@ -23,46 +24,62 @@ class Runners:
     def __init__(self, stages: Stages, boundary: Boundary, compiler: Compiler | str | None = None) -> None:
         self.stages, self.boundary, self.compiler = stages, boundary, compiler
         self.built: dict[Any, Runner] = {}
+        self._for_values: dict[bool, Function] = {}
 
     def run(self, entry: Entry) -> Any:
-        runner = self.built.get((entry.wanted, entry.apart)) or self.build(entry)
-        return runner(entry)
+        wanted = entry.wanted
+        key = entry.apart if wanted is None else (wanted, entry.apart, _is_transformed())
+        if key not in self.built:
+            with self.boundary.lock:
+                self.built[key] = self.built.get(key) or self._build(entry)
+                self.boundary.check_sizes_again(entry)
+        return self.built[key](entry)
 
-    def build(self, entry: Entry) -> Runner:
+    def needs_gradients(self, entry: Entry) -> bool:
+        if entry.wanted is None:
+            return False
+        return _is_transformed() or self.stages.needs_history or tracks_gradients(self.stages.trace, entry.wanted)
+
+    def for_values(self, entry: Entry) -> Function:
+        """From the graph's inputs to the results."""
+        with self.boundary.lock, no_autocast():
+            if entry.apart not in self._for_values:
+                self._for_values[entry.apart] = executable(self.stages, entry.inputs, self.compiler, entry.apart)
+            return self._for_values[entry.apart]
+
+    def _build(self, entry: Entry) -> Runner:
+        settings, leave = self.boundary.settings, self.boundary.leave
         if entry.wanted is not None and self.stages.needs_history:
-            runner = through_history(self.stages, self.compiler)
+            return through_history(self.stages, self.compiler)
+        if self.needs_gradients(entry):
+            function = self._for_gradients(entry)
+        elif entry.wanted is not None or self.stages.trace.spent:
+            function = partial(_within, torch.no_grad, self.for_values(entry))
         else:
-            with no_autocast():
-                runner = self._for_values(entry) if entry.wanted is None else self._for_gradients(entry)
-            if self.boundary.autocast is not None:
-                runner = partial(_without_autocast, runner)
-        self.built[entry.wanted, entry.apart] = runner
-        return runner
-
-    def _for_values(self, entry: Entry) -> Runner:
-        function = executable(self.stages, entry.inputs, self.compiler, in_place=entry.apart)
-        leave = self.boundary.leave
-        if self.stages.trace.spent:
-            function = torch.no_grad()(function)
+            function = self.for_values(entry)
+        # The graph already has what autocast and the caller's modes do.
+        if settings.autocast is not None:
+            function = partial(_within, no_autocast, function)
+        if settings.modes:
+            function = partial(_within, without_users_modes, function)
         return lambda entry: leave(entry, function(*entry.inputs))
 
-    def _for_gradients(self, entry: Entry) -> Runner:
+    def _for_gradients(self, entry: Entry) -> Function:
         """The graph is differentiable as it stands. A compiler gets it split into a forward and a backward graph."""
         assert entry.wanted is not None
-        stages, protected, leave = self.stages, self.boundary.overlap.protected, self.boundary.leave
-        lowered = stages.for_gradients(entry.wanted)
-        pure = plain_function(bind_symbols(remove_dead_code(lowered.graph), stages.shapes))
-        epilogue = plain_function(lowered.epilogue)
-
-        def inputs_of(entry: Entry) -> list[Any]:
-            return protected(entry.parts) + entry.inputs[len(entry.parts) :]
-
-        if self.compiler is not None:
-            pure = split(stages, pure, lowered.graph.inputs, inputs_of(entry), self.compiler)
-        return lambda entry: leave(entry, epilogue(*entry.inputs, *pure(*inputs_of(entry))))
+        stages, protected, count = self.stages, self.boundary.overlap.protected, len(entry.parts)
+        if self.compiler is None and not _is_transformed() and (traced := as_traced(stages)) is not None:
+            return traced
+        with no_autocast():
+            lowered = stages.for_gradients(entry.wanted)
+            pure, epilogue = differentiable(stages, lowered.graph, self.compiler), plain_function(lowered.epilogue)
+        return lambda *inputs: epilogue(*inputs, *pure(*protected(inputs[:count]), *inputs[count:]))
 
 
-def _without_autocast(runner: Runner, entry: Entry) -> Any:
-    """The graph already has autocast's casts."""
-    with no_autocast():
-        return runner(entry)
+def _is_transformed() -> bool:
+    return transforms_are_active() or forward_mode_is_active()
+
+
+def _within(context: Callable[[], AbstractContextManager[Any]], function: Function, *inputs: Any) -> Any:
+    with context():
+        return function(*inputs)

@@ -1,12 +1,14 @@
 """Sets a thread up so that user code runs on stand-ins."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import patches
-from torchpure._torch.dispatch import Surroundings, below_autograd
+from torchpure._torch.dispatch import Surroundings, below_autograd, users_function_modes
 from torchpure._torch.symbols import is_data_dependent_branch
 from torchpure.tracing.callstack import origin_of_error
 from torchpure.tracing.interception import Interceptor
@@ -16,13 +18,18 @@ from torchpure.tracing.values import BRANCH_REMEDIES
 
 @contextmanager
 def session(recorder: Recorder) -> Iterator[None]:
+    modes = users_function_modes()
     with (
         Surroundings.now().cleared().entered(),
         patches.listening(recorder),
         nullcontext() if recorder.autograd else below_autograd(),
         recorder,
         Interceptor(recorder),
+        ExitStack() as stack,
     ):
+        for mode in modes:  # They are part of the program. Their own `__enter__` has run already.
+            TorchFunctionMode.__enter__(mode)
+            stack.push(partial(TorchFunctionMode.__exit__, mode))
         try:
             yield
         except Exception as error:

@@ -83,7 +83,7 @@ class _Plan:
         self.last_use.update((value.base or value, len(graph.nodes)) for value in returned)
 
 
-def _size_of(layout: Layout) -> int:
+def size_of(layout: Layout) -> int:
     return math.prod(example_of(size) or 1 for size in layout.shape) * layout.dtype.itemsize
 
 
@@ -213,7 +213,7 @@ class _Rewriter(Machine):
             reason = "an assumed branch is checked later"
         else:
             reason = "the old value is in memory that must stay as it is"
-        self.copies.append(Copy(node.origin, _size_of(result.layout), reason, target))
+        self.copies.append(Copy(node.origin, size_of(result.layout), reason, target))
 
     def own(self, node: Node, operand: Value, result: Value) -> Held:
         """The operand in memory that the call may write: its own, or a copy."""
@@ -352,7 +352,7 @@ class _Rewriter(Machine):
             if not (into_input and value in self.homes.delivers):
                 self.roots[home.owner] = held
                 return
-        if value not in self.homes.delivers or not regions.is_direct(home.place) or _size_of(home.owner.layout) < LARGE:
+        if value not in self.homes.delivers or not regions.is_direct(home.place) or size_of(home.owner.layout) < LARGE:
             return
         if root is None:
             root = self.roots[home.owner] = self.allocate(home.owner.layout)

@@ -1,0 +1,137 @@
+"""Serves inputs with other strides than the example's, where those can change nothing but the results' strides."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure._torch.symbols import SYMBOLIC, expression_of
+from torchpure.boundary.layouts import ORDINARY
+from torchpure.ir.graph import Value, bind, map_nest, map_variables
+from torchpure.layout.layout import Layout
+from torchpure.ops import handover
+from torchpure.ops.facts import facts_of
+from torchpure.ops.inference import NeedsValues, NoShapeRule, Shapes
+from torchpure.purify.sharing import Access
+from torchpure.tracing.recording import Recording
+from torchpure.tracing.trace import Call, Handle
+
+
+class Restriding(NamedTuple):
+    """The graph gets copies with the example's strides, and the caller gets results with eager's."""
+
+    inputs: dict[int, tuple[int, ...]]
+    """The order of dimensions in memory, by position."""
+    results: dict[int, Sequence[Any]]
+    """The strides, by position."""
+
+    def for_graph(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [
+            handover.in_order(part, self.inputs[at]) if at in self.inputs else part for at, part in enumerate(parts)
+        ]
+
+    def for_caller(self, results: Sequence[Any]) -> list[Any]:
+        strides = self.results
+        return [handover.with_strides(item, strides[at]) if at in strides else item for at, item in enumerate(results)]
+
+
+def other_orders(handles: Sequence[Handle], parts: Sequence[torch.Tensor]) -> dict[int, tuple[int, ...]]:
+    """The inputs that were dense in the example, and are not in that order now."""
+    return {
+        position: layout.order
+        for position, (handle, part) in enumerate(zip(handles, parts))
+        if type(part) in ORDINARY and part.layout == torch.strided and not part.is_nested
+        if (layout := handle.layout).dense and part.dim() == len(layout.shape)
+        if not part.permute(layout.order).is_contiguous()
+    }
+
+
+class _StridesMatter(Exception):
+    pass
+
+
+def result_strides(
+    recording: Recording, accesses: Sequence[Access], parts: Sequence[torch.Tensor], changed: Sequence[int]
+) -> dict[int, Sequence[Any]] | None:
+    """Follows the new strides through the trace. None if they could change a value, a write or an alias."""
+    trace, sharing = recording.trace, Counter(access.group for access in accesses)
+    if trace.rebound or any(accesses[at].first_write >= 0 or sharing[accesses[at].group] > 1 for at in changed):
+        return None
+    walk = _Walk(recording, parts)
+    try:
+        for position in changed:
+            walk.note(trace.inputs[position], Layout.of(parts[position]))
+        for call in trace.nodes:
+            if not walk.layouts.keys().isdisjoint(call.operands) or not isinstance(call.op, OpOverload):
+                walk.follow(call)
+    except (_StridesMatter, NeedsValues, NoShapeRule, RuntimeError, ValueError):
+        return None
+    handles = {at: leaf for at, leaf in enumerate(recording.leaves) if isinstance(leaf, Handle)}
+    users, moved = Counter(leaf.storage for leaf in handles.values()), {handle.storage for handle in walk.layouts}
+    if any(storage in moved and (count > 1 or storage.space is not None) for storage, count in users.items()):
+        return None
+    return {at: walk.layouts[leaf].strides for at, leaf in handles.items() if leaf in walk.layouts}
+
+
+class _Walk:
+    def __init__(self, recording: Recording, parts: Sequence[torch.Tensor]) -> None:
+        self.readers, self.shapes = recording.trace.stride_readers, Shapes()
+        self.layouts: dict[Handle, Layout] = {}
+        """Those that differ from the trace's."""
+        self.sizes = {
+            expression_of(symbol): size
+            for handle, part in zip(recording.trace.inputs, parts)
+            for symbol, size in zip(handle.layout.shape, part.shape)
+            if isinstance(symbol, torch.SymInt)
+        }
+
+    def concrete(self, nest: Any) -> Any:
+        def number(symbol: Any) -> int:
+            expression = expression_of(symbol).subs(self.sizes)
+            if not expression.is_Integer:
+                raise _StridesMatter
+            return int(expression)
+
+        return map_nest(nest, SYMBOLIC, number)
+
+    def traced(self, value: Value) -> Layout:
+        layout = value.layout
+        return (
+            layout.reshaped(self.concrete(layout.shape), self.concrete(layout.strides)) if layout.symbolic else layout
+        )
+
+    def note(self, handle: Handle, layout: Layout) -> None:
+        if layout.has_strides_of(self.traced(handle)):
+            return
+        noted = handle.storage.facts
+        if handle in self.readers or noted.windows or noted.offset_matters:
+            raise _StridesMatter
+        self.layouts[handle] = layout
+
+    def follow(self, call: Call) -> None:
+        """A call that is no operator may reach any tensor, through a body or a closure."""
+        if not isinstance(call.op, OpOverload):
+            raise _StridesMatter
+        facts = facts_of(call.op)
+        if not facts.builtin or facts.draws(call.args, call.kwargs):
+            raise _StridesMatter
+        if call.written:
+            written = {handle.storage for handle in call.written}
+            if call.results or facts.outs or sum(h.storage in written for h in {*call.operands}) > len(written):
+                raise _StridesMatter
+            return
+        args, kwargs = (
+            self.concrete(map_variables(nest, lambda value: Value(self.layouts.get(value) or self.traced(value))))
+            for nest in (call.args, call.kwargs)
+        )
+        inference = self.shapes.infer(facts, args, kwargs)
+        if not inference.whole:
+            raise _StridesMatter
+        results: dict[Handle, Any] = {}
+        bind(call.result, inference.result, results)
+        for handle, result in results.items():
+            self.note(handle, result.layout)
