@@ -22,6 +22,7 @@ from torchpure.purify.gradients import GradientLowering
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.sharing import accesses_of
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.collector import fewer_collections
 from torchpure.tracing.history import keep_history
 from torchpure.tracing.record import Tracer
 from torchpure.tracing.recording import Recording
@@ -97,6 +98,10 @@ def tracer_for(
     if not callable(fn):
         raise TypeError(f"Expected a function or a module to capture, but got a {type(fn).__name__}")
     arguments = Arguments(fn, args, dict(kwargs or {}))
+    if dynamic_shapes is None and any(
+        leaf.layout is torch.jagged for leaf in arguments.leaves if torch.is_tensor(leaf)
+    ):
+        dynamic_shapes = {}  # The lengths of a jagged tensor's rows always vary.
     if dynamic_shapes is None:
         return Tracer(fn, arguments, None, decompositions or {}, assume_branches)
     # These import sympy, which takes half a second.
@@ -108,6 +113,7 @@ def tracer_for(
     return DynamicTracer(fn, arguments, None, decompositions or {}, assume_branches, declarations=declarations)
 
 
+@fewer_collections()
 def record(
     fn: Callable[..., Any],
     args: Sequence[Any],

@@ -142,3 +142,21 @@ def range_constraints(environment: Any, numbers: list[Any]) -> dict[Any, Any]:
         if as_line(expression):
             found[expression] = bound_sympy(expression, found)
     return found | {symbol: bounds for symbol, bounds in environment.var_to_range.items() if str(symbol)[0] == "u"}
+
+
+def factors_of(number: Any) -> tuple[int, list[Any]] | None:
+    """The constant and the symbols of a product of sizes that are each at least 2."""
+    constant, product = number.node.expr.as_coeff_Mul()
+    powers = {} if product.is_Number else product.as_powers_dict()
+    ranges = number.node.shape_env.var_to_range
+    if not all(base.is_Symbol and power.is_Integer and ranges[base].lower >= 2 for base, power in powers.items()):
+        return None
+    return (
+        (int(constant), [base for base, power in powers.items() for _ in range(power)]) if constant.is_Integer else None
+    )
+
+
+def size_for(number: Any, symbol: Any) -> Any:
+    """A symbol of this number's environment, as a size."""
+    environment = number.node.shape_env
+    return environment.create_symintnode(symbol, hint=int(environment.backed_var_to_val[symbol]))

@@ -3,49 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
 
-from torchpure._torch import OpOverload, fakes, symbols
-from torchpure._torch.dispatch import DispatchMode, below_autograd, inside_composite, undisturbed
-from torchpure._torch.operators import backend_settings, python_kernels, run_composite
-from torchpure._torch.symbols import SYMBOLIC, Size, key_of
+from torchpure._torch import fakes, symbols
+from torchpure._torch.dispatch import below_autograd, undisturbed
+from torchpure._torch.operators import backend_settings, python_kernels
+from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure._torch.tensors import storage_identity
-from torchpure.ir.graph import Value, items_in, map_nest
+from torchpure.ir.graph import Value, map_nest
 from torchpure.layout.layout import Layout
+from torchpure.ops import generic_sizes
+from torchpure.ops.composites import Watcher
 from torchpure.ops.corrections import fake_result
-from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.shell import Shell
+from torchpure.ops.facts import Facts
+from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
+
+__all__ = ["Inference", "NeedsValues", "NoShapeRule", "Result", "Shapes"]
 
 MEMO_LIMIT = 20_000
-
-
-class Result(NamedTuple):
-    layout: Layout
-    viewed: int | None
-    """The position, among the tensor operands, of the one whose memory this result shares."""
-    offset: Size
-    """From that operand's first element, or else from the storage's, in this result's elements."""
-
-
-@dataclass(slots=True)
-class Inference:
-    result: Any = None
-    """The call's result, with a `Result` for each tensor."""
-    whole: bool = True
-    """False for a composite that writes, aliases or looks at values: the calls in its body stand for it."""
-    effect: bool = False
-    bindings: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
-
-
-class NeedsValues(Exception):
-    """The result's shape, or the result itself, depends on the operands' values."""
-
-
-class NoShapeRule(Exception):
-    """Nothing says what this operator returns, short of running it."""
 
 
 _static_memo: dict[Hashable, Inference] = {}
@@ -57,6 +35,7 @@ class Shapes:
     def __init__(self, environment: Any = None) -> None:
         self._environment = environment
         self._oracle: fakes.FakeTensorMode | None = None
+        self._primes = generic_sizes.Primes()
         self._memo: dict[Hashable, Inference] = {}
 
     @property
@@ -97,8 +76,12 @@ class Shapes:
     def _work_out(
         self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], symbolic: bool, new_symbols: bool
     ) -> Inference:
+        if symbolic and generic_sizes.applies_to(facts):
+            # Where this fails, the call may still hold for the example's sizes, and the oracle will guard on that.
+            with suppress(generic_sizes.NotGeneric, RuntimeError, ValueError, IndexError):
+                return self._primes.decoded(self.infer(facts, self._primes.encoded(args), self._primes.encoded(kwargs)))
         if facts.composite:
-            return _Watcher(self).watch(facts, args, kwargs, symbolic)
+            return Watcher(self.infer, symbolic).watch(facts, args, kwargs)
         if facts.view and facts.builtin and not symbolic:
             return _ask(facts, args, kwargs, None)
         try:
@@ -176,91 +159,3 @@ def _ask(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], oracle: fake
             raise NoShapeRule("it has no fake kernel") from error
     bindings = symbols.take_new_symbols(oracle and oracle.shape_env, result)
     return Inference(map_nest(result, torch.Tensor, describe), True, facts.always_runs, bindings)
-
-
-class _Probe(Shell):
-    """What a composite's body sees in place of a tensor."""
-
-    value: Value
-    offset: Size
-
-
-class _NotWhole(Exception):
-    pass
-
-
-class _Watcher(DispatchMode):
-    """Runs a composite's body in private. It stays whole if it only makes new tensors from its operands."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        super().__init__()
-        self.shapes = shapes
-        self.given: set[Value] = set()
-        self.effect = False
-
-    def probe(self, layout: Layout, base: Value | None = None, offset: Size = 0) -> _Probe:
-        probe = _Probe.make(layout, offset)
-        probe.value, probe.offset = Value(layout, base), offset
-        return probe
-
-    def watch(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], symbolic: bool) -> Inference:
-        def given(value: Value) -> _Probe:
-            probe = self.probe(value.layout)
-            self.given.add(probe.value)
-            return probe
-
-        def describe(probe: torch.Tensor) -> Result:
-            if not isinstance(probe, _Probe):
-                raise _NotWhole
-            root = probe.value.base or probe.value
-            if root in self.given or not symbols.surely_equal(probe.offset, 0) or not probe.value.layout.dense:
-                raise _NotWhole
-            self.given.add(root)  # Two results must not share memory either.
-            return Result(probe.value.layout, None, 0)
-
-        try:
-            probes, named = map_nest(args, Value, given), map_nest(kwargs, Value, given)
-            with below_autograd(), self:
-                result = run_composite(facts.op, probes, named, symbolic)
-            if not items_in(result, torch.Tensor):
-                raise _NotWhole
-            return Inference(map_nest(result, torch.Tensor, describe), True, self.effect)
-        except (_NotWhole, NeedsValues, NoShapeRule):
-            return Inference(whole=False)
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts, kwargs = facts_of(op), kwargs or {}
-        probes: list[Any] = []
-
-        def value_of(tensor: torch.Tensor) -> Value:
-            probes.append(tensor if isinstance(tensor, _Probe) else self.probe(Layout.of(tensor)))
-            value: Value = probes[-1].value
-            return value
-
-        values, named = map_nest(args, torch.Tensor, value_of), map_nest(kwargs, torch.Tensor, value_of)
-        if facts.composite:
-            with self, inside_composite(None):
-                return run_composite(op, args, kwargs, self.shapes.has_symbols and _describe(values, [], False))
-        written = items_in([facts.argument(name, values, named) for name in facts.written_in(values, named)], Value)
-        if any((value.base or value) in self.given for value in written) or facts.name.startswith("as_strided"):
-            raise _NotWhole
-        if facts.draws(values, named):
-            # Which element gets which number depends on strides, and a back end may choose its own.
-            if "dropout_p" not in facts.positions and not all(probe.value.layout.contiguous for probe in probes):
-                raise _NotWhole
-            self.effect = True
-        inference = self.shapes.infer(facts, values, named)
-        self.effect |= inference.effect
-
-        def probe_of(result: Result) -> torch.Tensor:
-            if result.viewed is None:
-                return self.probe(result.layout)
-            source: _Probe = probes[result.viewed]
-            if not facts.written:
-                return self.probe(result.layout, source.value.base or source.value, source.offset + result.offset)
-            if result.layout is not source.value.layout:
-                source.take_layout(result.layout, source.offset)
-                source.value = Value(result.layout, source.value.base or source.value)
-            return source
-
-        return map_nest(inference.result, Result, probe_of)

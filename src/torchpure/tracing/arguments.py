@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchpure.errors import GuardError
+from torchpure.tracing.facades import argument_of_own_class
 from torchpure.tracing.structure import Flattener
 
 
@@ -32,7 +33,7 @@ class Arguments:
 
     def flatten(self, varies: Callable[[str], bool]) -> None:
         """`varies` says of a number, by its name, whether it is a leaf."""
-        flatten = Flattener(varies=varies)
+        flatten: Flattener = Flattener(lambda value, name: argument_of_own_class(value, name, flatten), varies)
         self.structures = [flatten(value, name) for value, name in zip(self.values, self.names)]
         self.leaves, self.leaf_names, self.opaque = flatten.leaves, flatten.names, flatten.opaque
         self.cyclic = flatten.cyclic

@@ -12,6 +12,7 @@ from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torchpure._torch import pytree
 from torchpure._torch.environment import IntegerWrapper, kind_of_hint
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.facades import Subclassed
 from torchpure.tracing.structure import Constant, Instance, Leaf, Structure, Tree
 
 
@@ -97,6 +98,8 @@ def _match(structure: Structure, declared: Any) -> Iterator[tuple[str, Any]]:
     if declared is None:
         return
     match structure:
+        case Subclassed(data=data):
+            yield from _match(data, declared)
         case Leaf(name=name):
             yield name, _by_dimension(name, declared)
         case Constant(name=name, value=value):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.export import Dim
 
 from torchpure._torch import expressions
 from torchpure._torch.environment import GENERIC, Environment, bounds_of, kind_of_hint
@@ -19,8 +20,7 @@ from torchpure.tracing.record import Tracer
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.small_sizes import why_not_served
-from torchpure.tracing.structure import Flattener
-from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.subclasses import inner_sizes
 
 
 class Declared(NamedTuple):
@@ -50,7 +50,7 @@ class Symbols:
     def declare(self, recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
         declared = []
         for leaf, name in zip(leaves, self.names):
-            if isinstance(leaf, torch.Tensor) and name in self.declarations:
+            if isinstance(leaf, torch.Tensor) and (name in self.declarations or leaf.is_nested):
                 recorder.twins.declared.update(self._layouts(leaf, name))
             declared.append(leaf if isinstance(leaf, torch.Tensor) else self._integer(leaf, name))
         return declared
@@ -65,18 +65,13 @@ class Symbols:
 
     def _layouts(self, tensor: torch.Tensor, name: str) -> Iterator[tuple[int, tuple[Layout, Size]]]:
         shape: list[Size] = list(tensor.shape)
-        for dim, declared in self.declarations[name].items():
+        for dim, declared in self.declarations.get(name, {}).items():
             if not isinstance(dim, int) or not -tensor.dim() <= dim < tensor.dim():
                 raise ValueError(f"dynamic_shapes names dimension {dim!r} of `{name}`, which has {tensor.dim()}")
             if isinstance(shape[dim], int):
                 shape[dim] = self._size(f"{name}.shape[{dim % tensor.dim()}]", declared, tensor.shape[dim])
-        flatten = Flattener()
-        take_apart(tensor, name, flatten)
-        parts = {id(part): (part, path) for part, path in zip(flatten.leaves, flatten.names) if torch.is_tensor(part)}
-        for key, (part, path) in ({} if tensor.is_nested else {id(tensor): (tensor, name)} | parts).items():
-            # A tensor inside a subclass varies where it has the subclass's own size.
-            own = [shape[d] if d < len(shape) and n == tensor.shape[d] else n for d, n in enumerate(part.shape)]
-            yield key, (Layout.of(part).reshaped(own, self._strides(part, own, path)), part.storage_offset())
+        for part, path, own in inner_sizes(tensor, name, shape, lambda path, n: self._size(path, Dim.AUTO, n)):
+            yield id(part), (Layout.of(part).reshaped(own, self._strides(part, own, path)), part.storage_offset())
 
     def _size(self, name: str, declared: Any, example: int) -> Size:
         hint = kind_of_hint(declared)

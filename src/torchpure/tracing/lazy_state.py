@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import torch
 
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import map_nest
+from torchpure.ir.graph import map_nest, map_variables
 from torchpure.tracing.fingerprint import Fingerprints
 from torchpure.tracing.recording import Recording, Run
 from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.standin import StandIn
-from torchpure.tracing.trace import Handle
+from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.values import Replay
 
 
@@ -77,12 +78,37 @@ class LazyState:
         # An attribute that was empty at first and takes a result is an ordinary rebinding the second time.
         stored = [h for h in self.made if h not in given]
         prints = Fingerprints()
-        mine = prints.of(one.trace, [*one.leaves, *stored], given, settled)
-        theirs = prints.of(other.trace, other.leaves, dict(zip(other.trace.inputs, map(id, other.parts))))
+        mine = prints.of(_with_present_counts(one), [*one.leaves, *stored], given, settled)
+        theirs = prints.of(
+            _with_present_counts(other), other.leaves, dict(zip(other.trace.inputs, map(id, other.parts)))
+        )
         if not _same(mine, theirs, one.result_count) or repr(one.result) != repr(other.result):
             raise _decline(first, self.names)
         other.setup = self.changes
         return other
+
+
+def _with_present_counts(recording: Recording) -> Trace:
+    """The trace as the first call runs it, with a number for each integer scalar of the state until that is written.
+
+    A cache says that its length is 0 before it is initialised, and afterwards hands out a tensor that holds 0.
+    """
+    trace = copy.copy(recording.trace)
+    first = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
+    counts = {
+        handle: int(part)
+        for handle, part in zip(trace.inputs[first:], recording.parts[first:])
+        if type(part) is torch.Tensor and part.is_cpu and part.dtype is torch.int64 and part.dim() == 0
+    }
+    trace.nodes = list(trace.nodes)
+    for position, call in enumerate(trace.nodes):
+        known = {
+            h: counts[h] for h in call.operands if h in counts and not 0 <= h.storage.facts.first_write <= position
+        }
+        if known and not any(result.view is call for result in call.results):
+            trace.nodes[position] = copy.copy(call)
+            trace.nodes[position].args = map_variables(call.args, lambda h, known=known: known.get(h, h))  # type: ignore[misc]
+    return trace
 
 
 def _same(first: Any, second: Any, count: int) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torchpure._torch.dispatch import undisturbed
 from torchpure.ops.inference import Shapes
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.collector import fewer_collections
 from torchpure.tracing.fingerprint import Fingerprints
 from torchpure.tracing.grad_mode import NeedsAutograd
 from torchpure.tracing.lazy_state import LazyState
@@ -33,6 +34,7 @@ class Tracer:
     """Runs inside the session, once the function has returned."""
     shapes: Callable[[], Shapes] = Shapes
 
+    @fewer_collections()
     def record(self) -> Recording:
         leaves = self.arguments.leaves
         recording = self._settled(leaves)

@@ -12,11 +12,12 @@ import torch
 
 from torchpure._torch import OpOverload, patches
 from torchpure._torch.dispatch import DispatchMode, inside_composite, undisturbed
-from torchpure._torch.operators import backend_settings, has_autocast_rule, run_composite
+from torchpure._torch.operators import backend_settings, has_autocast_rule
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Value, map_nest
+from torchpure.ir.graph import Value, bind, map_nest, map_variables
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
+from torchpure.ops.composites import run_body
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result, Shapes
 from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, values
@@ -61,7 +62,6 @@ class Recorder(DispatchMode):
         self.random_stream = RandomStream(self)
         self.argument_ids: set[int] = set()
         """The ids of the arguments' tensors, for which each call has others."""
-        self.draws = 0
         self.made: list[weakref.ref[StandIn]] | None = None
         """Every stand-in, where a caller asks which of them are still in use."""
         self.hooks: list[Any] = []
@@ -130,6 +130,7 @@ class Recorder(DispatchMode):
 
     def close(self) -> None:
         """Stand-ins that outlive the capture keep the recorder alive, and it must then hold nothing."""
+        self.twins.facades.release()
         vars(self).clear()
         self.closed = True
 
@@ -185,8 +186,8 @@ class Recorder(DispatchMode):
             if facts.seeded or not facts.builtin:
                 if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
                     return self._with_generator(facts, args, kwargs)
-            if facts.composite and not self._may_stay_whole(facts, operands):
-                return self._inline(facts, args, kwargs, operands)
+            if facts.composite:
+                return self._composite(facts, args, kwargs, given, named, tensors, operands)
             if facts.changes_metadata:
                 return aliases.change_metadata(self, facts, tensors[0], given, named)
             if facts.written or (facts.may_hide_writes and facts.written_in(args, kwargs)):
@@ -205,8 +206,6 @@ class Recorder(DispatchMode):
                 f"The result of {facts.op} cannot be inferred: {reason}.",
                 "For a custom operator, add one with torch.library.register_fake. Else use torchpure.functionalize.",
             )
-        if not inference.whole:
-            return self._inline(facts, args, kwargs, operands)
         return self.add_inferred(facts, given, named, operands, inference)
 
     def needs_values(self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, operands: list[Handle]) -> Any:
@@ -228,7 +227,6 @@ class Recorder(DispatchMode):
     def note_effects(self, call: Call, facts: Facts, inference: Inference) -> None:
         draws = facts.draws(call.args, call.kwargs) if facts.seeded else False
         call.effect, call.bindings = inference.effect or (draws and not facts.composite), inference.bindings
-        self.draws += draws and call.effect
         if torch.get_default_dtype() is not self.trace.default_dtype:
             raise self.refusal(
                 "The program changes the default dtype, and a graph cannot.",
@@ -243,19 +241,27 @@ class Recorder(DispatchMode):
                     return True
         return False
 
-    def _may_stay_whole(self, facts: Facts, operands: list[Handle]) -> bool:
-        if facts.written or facts.view:
-            return False
-        if self.autocast is not None and not any(has_autocast_rule(facts.op, h.layout.device) for h in operands):
-            return False  # Autocast acts on the calls in its body.
-        return not facts.seeded or backend_settings() == self.settings
-
-    def _inline(self, facts: Facts, args: Any, kwargs: dict[str, Any], operands: list[Handle]) -> Any:
+    def _composite(
+        self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, tensors: list[Any], operands: list[Handle]
+    ) -> Any:
+        """Recorded whole where this call of it is pure, and else as the calls in its body."""
+        own_rule = self.autocast is None or any(has_autocast_rule(facts.op, h.layout.device) for h in operands[:1])
+        body = None
+        # Autocast acts on the calls in a body, and a graph would forget which attention kernel was asked for.
+        if own_rule and not facts.written and (not facts.seeded or backend_settings() == self.settings):
+            inference = self.trace.shapes.infer(facts, given, named)
+            if inference.whole:
+                return self.add_inferred(facts, given, named, operands, inference)
+            body = inference.body
         self.trace.stride_readers.update(operands)
-        autocast = None if any(has_autocast_rule(facts.op, h.layout.device) for h in operands[:1]) else self.autocast
-        symbolic = self.trace.shapes.has_symbols
-        with self, inside_composite(autocast):
-            return run_composite(facts.op, args, kwargs, symbolic)
+        if body is None:
+            with self, inside_composite(None if own_rule else self.autocast):
+                return run_body(facts, args, kwargs, self.trace.shapes.has_symbols)
+        known = dict(zip(body.operands, tensors))
+        for call in body.calls:
+            own_args, own_kwargs = (map_variables(nest, known.__getitem__) for nest in (call.args, call.kwargs))
+            bind(call.result, self.__torch_dispatch__(call.op, (), own_args, own_kwargs), known)
+        return map_variables(body.result, known.__getitem__)
 
     def redispatch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """From inside the mode, records the calls that a function makes."""

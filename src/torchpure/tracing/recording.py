@@ -16,11 +16,13 @@ from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.facades import has_own_class, with_own_class
 from torchpure.tracing.holders import MISSING, Holder
 from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.refits import with_refits
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
 from torchpure.tracing.standin import StandIn
-from torchpure.tracing.structure import Constant, Flattener, Known, Leaf, Root, Structure
+from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
 from torchpure.tracing.subclasses import take_apart
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
@@ -118,6 +120,7 @@ class Run:
         for leaf, name in named:
             if id(leaf) in self.state.slots:
                 twins.lift(leaf, name)
+        twins.expect_state((slot.name, slot.get()) for slot in self.state.subclasses)
         self.recorder.trace.numbers += [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor)]
         grad_enabled, seed = torch.is_grad_enabled(), torch.default_generator.initial_seed()
         args, kwargs = arguments.split(self.values)
@@ -141,7 +144,7 @@ class Run:
         self._holders = {id(holder.owner): index for index, holder in reversed(list(enumerate(self.given.holders)))}
         self._kept = {id(holder.owner) for holder in self.state.holders}
         flatten = Flattener(lambda value, name: self._result_part(value, name, flatten))
-        recording.result = flatten(result, "result")
+        recording.result = with_refits(flatten(result, "result"), twins, flatten)
         recording.result_count = len(flatten.leaves)
         positions = {id(holder): index for index, holder in enumerate(self.given.holders)}
         for change in self.given.changes():
@@ -172,12 +175,12 @@ class Run:
         if isinstance(value, torch.Tensor):
             twin = self.recorder.swap(value)
             position = self.recorder.twins.position_of(twin)
-            if position is not None and not isinstance(twin, StandIn):
+            if position is not None and (not isinstance(twin, StandIn) or has_own_class(value)):
                 return Known(position)
             structure = take_apart(twin, name, flatten)
-            if self.recorder.made is None or position is not None or not twin.requires_grad:
-                return structure
-            return Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
+            if self.recorder.made is not None and position is None and twin.requires_grad:
+                structure = Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
+            return with_own_class(value, structure, name, flatten)
         if id(value) in self._holders:
             self.recording.returns_arguments = True
             return Known(-1 - self._holders[id(value)])
@@ -222,17 +225,6 @@ class Run:
                 raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Set it outside.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
-        if not isinstance(lifted.structure, Leaf):
-            flatten = Flattener()
-            take_apart(lifted.twin, name, flatten)
-            parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
-            if list(map(id, parts)) != list(
-                map(id, lifted.parts)
-            ) or not self.recording.trace.rebound.keys().isdisjoint(lifted.handles):
-                raise self.decline(
-                    f"The program changes the metadata or the inner tensors of the subclass `{name}`.",
-                    "Write into it with `copy_`, or work on a view of it.",
-                )
 
 
 def moved(first: Handle, last: Handle) -> bool:

@@ -68,6 +68,7 @@ class Snapshot:
         self.holders: list[Holder] = []
         self.slots: dict[int, list[Slot]] = {}
         """By the tensor's id."""
+        self.subclasses: list[Slot] = []
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
@@ -96,7 +97,9 @@ class Snapshot:
             return
         if isinstance(value, torch.Tensor):
             self.slots.setdefault(id(value), []).append(Slot(parent, key, indices))
-            if kind not in (torch.Tensor, torch.nn.Parameter) or not value.__dict__:
+            if kind not in (torch.Tensor, torch.nn.Parameter):
+                self.subclasses.append(self.slots[id(value)][0])
+            if not value.__dict__:
                 return
         if id(value) in self._seen:
             return
