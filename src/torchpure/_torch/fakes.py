@@ -59,9 +59,13 @@ def meta_alias(base: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any,
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
+def fake_mode_is_active() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def mode_of(tensor: torch.Tensor) -> FakeTensorMode | None:
     """Looks through PyTorch's functional wrappers and function transforms."""
-    if type(tensor) is torch.nn.Parameter:
+    if type(tensor) is torch.nn.Parameter and not torch._is_functional_tensor(tensor):
         return None
     mode: FakeTensorMode | None = fake_tensor.maybe_get_fake_mode(tensor)
     return mode

@@ -13,6 +13,7 @@ import torch.utils.dlpack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
+from torch.autograd.graph import saved_tensors_hooks
 
 from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
 
@@ -25,6 +26,8 @@ class Listener(Protocol):
 
     def swap(self, value: Any) -> Any: ...
     def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def saving_with(self, hooks: Any, entering: bool) -> None: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
 
 
@@ -122,9 +125,17 @@ def _setup_context(function: type) -> Any:
 
 def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo knows a custom Function's `apply` by that name."""
-    if _thread.listener is not None:
-        args = _thread.listener.swap(args)
-    return _APPLY.__get__(None, function)(*args, **kwargs)
+    original, listener = _APPLY.__get__(None, function), _thread.listener
+    return original(*args, **kwargs) if listener is None else listener.apply_function(function, original, args, kwargs)
+
+
+def _saving(original: Callable[..., None], entering: bool) -> Callable[..., None]:
+    def switch(hooks: Any, *args: Any) -> None:
+        original(hooks, *args)
+        if _thread.listener is not None:
+            _thread.listener.saving_with(hooks, entering)
+
+    return switch
 
 
 def _set(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -182,6 +193,8 @@ _REPLACEMENTS: list[tuple[Any, str, Any]] = [
     (torch.Tensor, "__new__", staticmethod(_new)),
     (torch.utils.dlpack, "to_dlpack", _to_dlpack),
     (torch, "to_dlpack", _to_dlpack),
+    (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
+    (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),
     (Function, "apply", classmethod(apply)),
     (FunctionMeta, "forward", _method_property("forward", _forward)),
     (FunctionMeta, "setup_context", _method_property("setup_context", _setup_context)),

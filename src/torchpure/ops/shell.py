@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 
 from torchpure._torch import tensors
-from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.dispatch import no_dispatch, no_function_modes
 from torchpure._torch.symbols import Size
 from torchpure.layout.layout import Layout
 
@@ -36,7 +36,9 @@ class Shell(torch.Tensor):
 
     def take_layout(self, layout: Layout, offset: Size) -> None:
         with no_function_modes(), torch.inference_mode(self.is_inference()):
-            tensors.set_data(self, Shell.make(layout, offset))
+            shell = Shell.make(layout, offset)
+            with no_dispatch():
+                tensors.set_data(self, shell)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

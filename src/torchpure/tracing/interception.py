@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from torchpure._torch import HigherOrderOperator, dispatch, tensors
 from torchpure.ir.graph import map_nest
-from torchpure.tracing import aliases, gradient_events, higher_order
+from torchpure.tracing import aliases, gradient_events, higher_order, indexing, special_functions
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.standin import OWN_METHODS, StandIn
 from torchpure.tracing.structure import ATOMS
@@ -50,7 +50,7 @@ class Interceptor(TorchFunctionMode):
         elif named.get("requires_grad"):
             result = _make_leaf(self, function, swapped, named)
         elif foreign or dispatch.count_dispatch_modes() > 1:
-            result = self._with_others(function, swapped, named)
+            result = self.run(function, swapped, named)
         else:
             result = function(*swapped, **named)
         return self.originals.get(id(result), result)
@@ -75,7 +75,8 @@ class Interceptor(TorchFunctionMode):
             result = function(*args, **kwargs)
         return self.originals.get(id(result), result)
 
-    def _with_others(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls a function whose arguments are swapped already, and may be of any kind."""
         if isinstance(function, HigherOrderOperator):
             with self:
                 return higher_order.record(self.recorder, function, args, kwargs)
@@ -108,7 +109,9 @@ def _wrappers_in(items: Any) -> list[Tensor]:
 def _plain_only(handler: Handler) -> Handler:
     """Wrapper subclasses and transforms' tensors answer for themselves."""
     return lambda mode, function, args, kwargs: (
-        handler(mode, function, args, kwargs) if isinstance(args[0], StandIn) else function(*args, **kwargs)
+        handler(mode, function, args, kwargs)
+        if args and isinstance(args[0], StandIn) and not (mode.recorder.trace.has_subclasses and _wrappers_in(args))
+        else mode.run(function, args, kwargs)
     )
 
 
@@ -192,7 +195,7 @@ def _ask_autograd(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
 def _get_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     node = _ask_autograd(mode, function, args, kwargs)
     mode.recorder.trace.reads_requires_grad = True
-    mode.recorder.history_nodes += [node] if node is not None else []
+    mode.recorder.history_nodes += [] if node is None or hasattr(node, "replays_hooks") else [node]
     return node
 
 
@@ -226,6 +229,16 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
         recorder.grad_mode.wanted = wanted
 
 
+def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if mode.recorder.trace.shapes.has_symbols:
+        args[:2] = mode.run(indexing.without_symbols, args[:2], {})
+    return mode.run(function, args, kwargs)
+
+
+def _answered_by(rule: Callable[..., Any]) -> Handler:
+    return _plain_only(lambda mode, function, args, kwargs: rule(*args, **kwargs))
+
+
 def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
@@ -243,6 +256,9 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
     **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
+    **dict.fromkeys([torch.equal, Tensor.equal], _answered_by(special_functions.equal)),
+    **dict.fromkeys([torch.allclose, Tensor.allclose], _answered_by(special_functions.allclose)),
     dispatch.set_grad_enabled: _set_grad_enabled,
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Wrapper(Structure):
     parts: dict[str, Structure]
     geometry: Tree
     """The outer shape, strides and offset. Symbols among them are leaves."""
-    ragged: tuple[Any, Any] | None = None
+    ragged: tuple[Any, Any] | None = field(default=None, repr=False)
     """The example's shape and strides, for a nested tensor. Its inner tensors decide those, so it has no geometry."""
 
     def gather(self, value: Any, leaves: list[Any]) -> None:
@@ -199,9 +199,23 @@ def inner_sizes(
                 sizes[dim] = new_size(f"{structure.name}.shape[{dim}]", size)
             elif inner.dim() == 1:
                 sizes[dim] = shape[0] + (size - example[0])  # Offsets or lengths.
-            else:
+            elif size == example[dim + 1]:
                 sizes[dim] = shape[dim + 1]
         yield inner, structure.name, sizes
+
+
+def rows_of(tensor: Any) -> dict[str, torch.Tensor]:
+    """The inner tensors that say where a nested tensor's rows lie. Its ragged size goes by their identity."""
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]} if tensor.is_nested else {}
+    return {name: part for name, part in parts.items() if not (part.is_floating_point() or part.is_complex())}
+
+
+def with_rows(tensor: Any, rows: dict[str, torch.Tensor]) -> Any:
+    if not rows:
+        return tensor
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name).detach() for name in names if name not in rows} | rows
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
 
 
 def layers_of(tensor: torch.Tensor, structure: Structure) -> Iterator[tuple[torch.Tensor, Any]]:

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import is_batched, is_transformed, no_function_modes, transforms_are_active
+from torchpure._torch.fakes import FakeTensor, fake_mode_is_active
 from torchpure._torch.symbols import Size, key_of
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
@@ -113,6 +114,8 @@ class Twins:
             return tensor.recorder is self.recorder
         if id(tensor) in self.facades.made or (transforms_are_active() and is_transformed(tensor)):
             return True  # The capture starts outside every transform, so this one is the program's own.
+        if kind is FakeTensor and fake_mode_is_active():
+            return True  # The program works out shapes for itself.
         if not is_wrapper(kind) or not tensors.can_be_flattened(kind):
             return False
         # A wrapper that the program made around real tensors has no slot that a later call could read it from.

@@ -1,0 +1,42 @@
+"""Indexing by symbols. PyTorch's own code asks for their values, which pins a size or fails on one from data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+def _is_symbolic(item: Any) -> bool:
+    bounds = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+    return torch.SymInt in map(type, bounds) and not any(isinstance(bound, torch.Tensor) for bound in bounds)
+
+
+def _dims_taken_by(item: Any) -> int:
+    if item is None or item is Ellipsis or isinstance(item, bool):
+        return 0
+    if isinstance(item, list) or hasattr(item, "__array_interface__"):
+        item = torch.as_tensor(item, device="meta")
+    is_mask = isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8)
+    return int(item.dim()) if is_mask else 1
+
+
+def without_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """A view and an index that select the same elements. The view has taken each symbolic integer and slice."""
+    items = list(index) if type(index) is tuple else [index]
+    if not any(map(_is_symbolic, items)):
+        return tensor, index
+    taken = list(map(_dims_taken_by, items))
+    if sum(taken) > tensor.dim():
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    taken = [tensor.dim() - sum(taken) if item is Ellipsis else count for item, count in zip(items, taken)]
+    for position, item in reversed(list(enumerate(items))):
+        dim = sum(taken[:position])
+        if type(item) is torch.SymInt:
+            tensor = aten.select.int(tensor, dim, items.pop(position))
+        elif _is_symbolic(item):
+            tensor = aten.slice.Tensor(tensor, dim, item.start, item.stop, 1 if item.step is None else item.step)
+            items[position] = slice(None)
+    return tensor, tuple(items)
