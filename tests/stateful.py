@@ -29,6 +29,10 @@ def ring():
     return Stateful(step, rows=torch.zeros(3, 4), count=torch.zeros(1, dtype=torch.int64))
 
 
+def counter():
+    return Stateful(lambda self, x: x * self.steps.add_(1), steps=torch.zeros(()))
+
+
 def strided_writes():
     def step(self, x):
         self.grid.diagonal(1).add_(x[0, :3])
@@ -134,6 +138,7 @@ def batch_norm():
 
 BUILDERS = [
     ring,
+    counter,
     strided_writes,
     writes_argument,
     shared_memory,
@@ -187,7 +192,9 @@ class Session:
 
     def __call__(self, *args):
         self.state |= dict(zip(self.inputs, args))
-        values = self.program(*(value.contiguous() if torch.is_tensor(value) else value for value in self.state.values()))
+        values = self.program(
+            *(value.contiguous() if torch.is_tensor(value) else value for value in self.state.values())
+        )
         outputs = {value.name: tensor.clone() for value, tensor in zip(self.program.model.graph.outputs, values)}
         self.state |= {name: outputs.pop(f"{name}.next") for name in self.inputs if f"{name}.next" in outputs}
         for name, argument in zip(self.inputs, args):

@@ -21,15 +21,22 @@ def is_reserved(name: str) -> bool:
     return name in torch.fx.graph._illegal_names or name == "self"
 
 
+_NEED_CODE = ("forward", "_code", "__reduce__", "__reduce_package__")
+
+
 class _Generated:
-    """Stands in a module's class for an attribute that `recompile` makes, until someone asks for it."""
+    """Stands in a module's class for an attribute that needs the generated code, until someone asks for it."""
 
     def __init__(self, module: torch.fx.GraphModule, name: str) -> None:
         self.module, self.name = module, name
 
     def __get__(self, instance: Any, owner: type) -> Any:
+        own_class = type(self.module)
+        for name in _NEED_CODE:
+            if isinstance(vars(own_class).get(name), _Generated):
+                delattr(own_class, name)
         self.module.recompile()
-        return getattr(owner if instance is None and self.name == "forward" else self.module, self.name)
+        return getattr(owner if instance is None and self.name != "_code" else self.module, self.name)
 
 
 def lazy_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:
@@ -42,5 +49,6 @@ def lazy_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.G
     own_class.recompile = lambda self: None
     torch.fx.GraphModule.__init__(module, attributes, graph)
     del own_class.recompile
-    own_class.forward, own_class._code = _Generated(module, "forward"), _Generated(module, "_code")
+    for name in _NEED_CODE:
+        setattr(own_class, name, _Generated(module, name))
     return module

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch import node_definition, pytree
+from torchpure.tracing.facades import Subclassed, without_own_class
 from torchpure.tracing.holders import MISSING
 from torchpure.tracing.recording import Recording, snapshot_of_arguments
+from torchpure.tracing.refits import Refitted
 from torchpure.tracing.structure import Constant, Flattener, Instance, Known, Leaf, Structure, Tree
 from torchpure.tracing.subclasses import Wrapper, take_apart
 
@@ -67,6 +69,9 @@ class _Former:
         match structure:
             case Leaf():
                 return self.leaf(structure)
+            case Refitted(result=result):
+                self.differs = True
+                return self.of(result)
             case Constant(name=name, value=value) if type(value) in self.constants:
                 return Slot(name, constant=value)
             case Tree(definition=definition) if pytree.SUPPORTED_NODES.get(definition.type) is definition:
@@ -77,6 +82,10 @@ class _Former:
                 return tuple(map(self.of, children))
             case Constant(name=name, value=torch.Size() as size):
                 return tuple(Slot(f"{name}.{dim}", constant=length) for dim, length in enumerate(size))
+            case Subclassed(data=data, attributes=attributes):
+                form, rest = self.of(data), {name: self.of(part) for name, part in attributes.items()}
+                rest = {name: item for name, item in rest.items() if _variables_in(item)}
+                return {"data": form} | rest if rest else form
             case Instance(attributes=parts) | Wrapper(parts=parts):
                 forms = {name: self.of(part) for name, part in parts.items()}
                 forms = {name: form for name, form in forms.items() if _variables_in(form)}
@@ -124,7 +133,7 @@ def values_for(slots: list[Slot], recording: Recording, arguments: Sequence[Any]
     parts: list[Any] = []
     for given, tensor in zip(recording.inputs, tensors):
         given.structure.gather(tensor, parts)
-    values = dict(enumerate(part for part in parts if isinstance(part, torch.Tensor)))
+    values = dict(enumerate(without_own_class(part) for part in parts if isinstance(part, torch.Tensor)))
     numbers = (leaf for leaf in leaves if not isinstance(leaf, torch.Tensor))
     values.update(enumerate(numbers, len(recording.trace.inputs)))
     return [slot.constant if slot.index is None else values[slot.index] for slot in slots], tensors
@@ -227,6 +236,8 @@ def _count_leaves(structure: Structure) -> int:
             return sum(map(_count_leaves, children))
         case Instance(attributes=parts):
             return sum(map(_count_leaves, parts.values()))
+        case Subclassed(data=data, attributes=parts):
+            return sum(map(_count_leaves, [data, *parts.values()]))
         case Wrapper(parts=parts, geometry=geometry):
             return sum(map(_count_leaves, [*parts.values(), geometry]))
     return int(isinstance(structure, Leaf))

@@ -13,6 +13,7 @@ from torchpure._torch.dispatch import undisturbed
 from torchpure.emit.names import Names
 from torchpure.ir.graph import Graph, Node, Number, Value, map_nest, map_variables, variables_in
 from torchpure.ir.origin import Frame, Origin, Scope
+from torchpure.layout.layout import Layout
 
 _REFERENCES = (Value, Number, Graph)
 
@@ -23,6 +24,7 @@ class Metadata:
     def __init__(self, fake_mode: fakes.FakeTensorMode, root: Any = None) -> None:
         self.fake_mode = fake_mode
         self.metas: dict[Value, torch.Tensor] = {}
+        self.symbolic_metas: dict[Layout, torch.Tensor] = {}
         is_module = isinstance(root, torch.nn.Module)
         self.paths: dict[int, list[str]] = {}
         """By the module's id. A shared one has several."""
@@ -37,11 +39,15 @@ class Metadata:
     def submodule_paths(self) -> list[str]:
         return [path for paths in self.paths.values() for path in paths if path]
 
-    def val(self, variable: Value | Number) -> Any:
+    def val(self, variable: Value | Number, is_input: bool = False) -> Any:
         if isinstance(variable, Number):
             return variable.symbol
         layout, base = variable.layout, self.metas.get(variable.base)  # type: ignore[arg-type]
-        if base is None:
+        if layout.symbolic and not is_input:
+            # Making one costs as much as tracing several calls.
+            if (meta := self.symbolic_metas.get(layout)) is None:
+                meta = self.symbolic_metas[layout] = layout.on_meta_device()
+        elif base is None:
             meta = self.metas[variable] = layout.on_meta_device()
         else:
             meta = fakes.meta_alias(base, layout.dtype, layout.shape, layout.strides, layout.symbolic)
@@ -93,7 +99,7 @@ class FxBuilder:
     def placeholder(self, name: str, variable: Value | Number | None = None, val: Any = None) -> torch.fx.Node:
         """The name comes from `self.names`."""
         node = fx.append_node(self.graph, name, "placeholder", name, (), {})
-        node.meta["val"] = val if variable is None else self.metadata.val(variable)
+        node.meta["val"] = val if variable is None else self.metadata.val(variable, is_input=True)
         self.nodes[variable] = node
         return node
 
@@ -117,8 +123,9 @@ class FxBuilder:
         for node in graph.nodes:
             self._add(node, used)
         outputs = tuple(map_variables(graph.outputs, self.nodes.__getitem__))
-        output = fx.append_node(self.graph, self.names.fresh("output"), "output", "output", (outputs,), {})
-        output.meta["val"] = tuple(item.meta["val"] if isinstance(item, torch.fx.Node) else item for item in outputs)
+        returned = outputs[0] if graph.bare else outputs
+        output = fx.append_node(self.graph, self.names.fresh("output"), "output", "output", (returned,), {})
+        output.meta["val"] = map_nest(returned, torch.fx.Node, lambda node: node.meta["val"])
         return fx.lazy_module(self.attributes, self.graph)
 
     def _add(self, node: Node, used: set[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchpure._torch import OpOverload, onnx
+from torchpure._torch.symbols import surely_same_shape
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, items_in
 from torchpure.ir.origin import located
@@ -16,39 +17,42 @@ from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.decompose import decompose
+from torchpure.passes.portable import OUTSIDE_CORE, diagonal_indices
 
 aten = torch.ops.aten
 
 
-def _diagonal_indices(base: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Tensor, Tensor]:
-    steps = torch.arange(base.diagonal(offset, dim1, dim2).shape[-1], device=base.device)
-    return steps + max(-offset, 0), steps + max(offset, 0)
-
-
 def _diagonal(base: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    return base.movedim((dim1, dim2), (0, 1))[_diagonal_indices(base, offset, dim1, dim2)].movedim(0, -1)
+    return base.movedim((dim1, dim2), (0, 1))[diagonal_indices(base, offset, dim1, dim2)].movedim(0, -1)
 
 
-def _diagonal_scatter(base: Tensor, new: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    indices = _diagonal_indices(base, offset, dim1, dim2)
-    return base.movedim((dim1, dim2), (0, 1)).index_put(indices, new.movedim(-1, 0)).movedim((0, 1), (dim1, dim2))
+def _scatter_of_equal_shapes(op: OpOverload) -> Callable[..., Any]:
+    def rule(base: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if surely_same_shape(index.shape, source.shape) or 0 in (index.dim(), source.dim()):
+            return NotImplemented
+        return op(base, dim, index, source[tuple(map(slice, index.shape))], *args, **kwargs)
+
+    return rule
 
 
-def _unfold(base: Tensor, dim: int, size: int, step: int) -> Tensor:
-    if base.dim() == 0:
-        return base.reshape(1)[:size]
-    dim %= base.dim()
-    starts = torch.arange(0, base.shape[dim] - size + 1, step, device=base.device)
-    indices = starts[:, None] + torch.arange(size, device=base.device)
-    return base.index_select(dim, indices.flatten()).unflatten(dim, indices.shape).movedim(dim + 1, -1)
+def _scatter_reduce(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Any:
+    """ONNX has no mean, and the translator would keep the last element instead."""
+    if reduce != "mean":
+        return _scatter_of_equal_shapes(aten.scatter_reduce.two)(base, dim, index, source, reduce, **options)
+    source = source[tuple(map(slice, index.shape))]
+    total = base.scatter_reduce(dim, index, source, "sum", **options)
+    count = torch.ones_like(base).scatter_reduce(dim, index, torch.ones_like(source), "sum", **options)
+    return total.div(count, rounding_mode=None if base.is_floating_point() else "floor")
 
 
-# PyTorch's own forms of these go through strides, need static sizes, or let a NaN spread from other elements.
+# PyTorch's own forms of these go through strides, need special sizes, or let a NaN spread from other elements.
 _OWN_RULES: dict[Any, Callable[..., Any]] = {
     aten.diagonal.default: _diagonal,
-    aten.diagonal_scatter.default: _diagonal_scatter,
-    aten.unfold.default: _unfold,
+    **OUTSIDE_CORE,
     aten.copy.default: lambda old, new, non_blocking=False: new.to(old.dtype).expand(old.shape).clone(),
+    aten.scatter.src: _scatter_of_equal_shapes(aten.scatter.src),
+    aten.scatter_add.default: _scatter_of_equal_shapes(aten.scatter_add.default),
+    aten.scatter_reduce.two: _scatter_reduce,
 }
 # The translator gives these the running statistics, whatever `training` says.
 _TRAINING_NORMS = (

@@ -14,12 +14,15 @@ from torchpure.emit.fx import Metadata
 from torchpure.exporting.guards import guard_code
 from torchpure.exporting.plan import Plan
 from torchpure.passes.pipeline import Passes
+from torchpure.passes.portable import portable
 from torchpure.stages import fake_mode_for, tracer_for
+from torchpure.tracing.collector import fewer_collections
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
 
+@fewer_collections()
 def export(
     module: Callable[..., Any],
     args: Sequence[Any],
@@ -34,7 +37,8 @@ def export(
     passes = Passes(remove, decompositions)
     recording = tracer_for(module, args, kwargs, dynamic_shapes, decompositions, assume_branches).record()
     plan = Plan(module, recording, differentiable=True)
-    graph = passes.apply(plan.graph, recording.trace.shapes)
+    shapes, state = recording.trace.shapes, {member.value for member in plan.interface.members}
+    graph = passes.apply(portable(plan.graph, shapes, plan.interface.written, state), shapes)
     guards = guard_code(recording, plan.interface.arguments.slots)
     program = to_exported_program(graph, plan.interface, Metadata(fake_mode_for(recording), module), guards)
     if plan.interface.arguments.differs or plan.interface.results.differs:
@@ -42,6 +46,7 @@ def export(
     return program
 
 
+@fewer_collections()
 def to_onnx(
     module: Callable[..., Any],
     args: Sequence[Any],

@@ -10,6 +10,8 @@ from torchpure.ir.origin import located
 from torchpure.purify.epilogue import written_targets
 from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
+from torchpure.tracing.refits import Refitted
+from torchpure.tracing.structure import Known
 
 
 def decline(cause: str, remedy: str, call: Node | None) -> CaptureError:
@@ -24,6 +26,12 @@ def check_limits(recording: Recording, accesses: list[Access], arguments: int) -
     if recording.gradients:
         last = trace.nodes[-1] if trace.nodes else None
         raise decline("The program reads or sets `.grad`.", "return the results of torch.autograd.grad", last)
+    for wrapper, refit in recording.result.refits if isinstance(recording.result, Refitted) else ():
+        if refit.reshapes and isinstance(wrapper, Known):
+            cause = (
+                f"The program changes the metadata or the inner tensors of `{recording.inputs[wrapper.index].name}`."
+            )
+            raise decline(cause, "work on a view", trace.nodes[-1] if trace.nodes else None)
     for key in recording.arguments.keywords:
         if not key.isidentifier() or keyword.iskeyword(key):
             raise decline(f"The keyword {key!r} is no Python name.", "pass it inside a dictionary", None)

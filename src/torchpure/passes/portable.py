@@ -1,0 +1,83 @@
+"""Forms that survive the passes of the runtimes that take an exported program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchpure.ir.graph import Graph, Value, map_variables, variables_in
+from torchpure.ops.builder import Builder
+from torchpure.ops.inference import Shapes
+from torchpure.passes.decompose import Table, decompose
+from torchpure.passes.rewrite import KEEP, splice
+
+aten = torch.ops.aten
+_COPIED_OPERAND = {aten.clone.default: 0, aten.lift_fresh_copy.default: 0, aten.copy.default: 1}
+
+
+def diagonal_indices(base: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Tensor, Tensor]:
+    steps = torch.arange(base.diagonal(offset, dim1, dim2).shape[-1], device=base.device)
+    return steps + max(-offset, 0), steps + max(offset, 0)
+
+
+def _diagonal_scatter(base: Tensor, new: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    indices = diagonal_indices(base, offset, dim1, dim2)
+    return base.movedim((dim1, dim2), (0, 1)).index_put(indices, new.movedim(-1, 0)).movedim((0, 1), (dim1, dim2))
+
+
+def _unfold(base: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if base.dim() == 0:
+        return base.reshape(1)[:size]
+    dim %= base.dim()
+    starts = torch.arange(base.unfold(dim, size, step).shape[dim], device=base.device) * step
+    indices = starts[:, None] + torch.arange(size, device=base.device)
+    return base.index_select(dim, indices.flatten()).unflatten(dim, indices.shape).movedim(dim + 1, -1)
+
+
+OUTSIDE_CORE: Table = {aten.diagonal_scatter.default: _diagonal_scatter, aten.unfold.default: _unfold}
+"""Lowering emits these, but Core ATen lacks them and PyTorch's default table keeps them, so ExecuTorch rejects them."""
+
+
+def portable(graph: Graph, shapes: Shapes, written: Collection[Value], state: Collection[Value | None]) -> Graph:
+    """`written` are the inputs that the consumer will overwrite, and `state` those that it holds itself."""
+    if written:
+        graph = _with_lasting_copies(graph, shapes, set(written))
+    if single := {value for value in written if value in state and value.layout.count == 1}:
+        graph = _with_opaque_reads(graph, shapes, single)
+    if any(node.op in OUTSIDE_CORE for node in graph.nodes):
+        graph = decompose(graph, shapes, OUTSIDE_CORE)
+    return graph
+
+
+def _with_opaque_reads(graph: Graph, shapes: Shapes, single: set[Value]) -> Graph:
+    """AOTInductor 2.13 takes a buffer of one element for a constant, written or not, unless a reduction reads it."""
+    builder = Builder(shapes)
+    reads = {
+        value: builder.call(aten.amax.default, value, list(range(len(value.layout.shape))), True)
+        for value in graph.inputs
+        if isinstance(value, Value) and value in single and not value.layout.dtype.is_complex
+    }
+    inputs = map_variables(graph.inputs, lambda value: reads.get(value, value))
+    outputs = splice(builder, graph, inputs, lambda *_: KEEP, keep_origins=True)
+    return replace(builder.graph, inputs=graph.inputs, outputs=outputs)
+
+
+def _with_lasting_copies(graph: Graph, shapes: Shapes, written: set[Value]) -> Graph:
+    """AOTInductor drops the `clone` of a buffer that it then overwrites. It keeps a `where`."""
+    snapshots: set[Value] = set()
+    for node in graph.nodes:
+        if node.op in _COPIED_OPERAND:
+            source = node.args[_COPIED_OPERAND[node.op]]
+            if (source.base or source) in written or (source.base or source) in snapshots:
+                snapshots.add(node.result)
+    builder = Builder(shapes)
+    lasting = {}
+    for output in dict.fromkeys(variables_in(graph.outputs)):
+        if (output.base or output) in snapshots:
+            always = builder.call(aten.full.default, [], True, dtype=torch.bool, device=output.layout.device)
+            lasting[output] = builder.call(aten.where.self, always, output, output)
+    outputs = map_variables(graph.outputs, lambda output: lasting.get(output, output))
+    return replace(graph, nodes=graph.nodes + builder.graph.nodes, outputs=outputs)
