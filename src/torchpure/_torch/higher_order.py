@@ -1,8 +1,11 @@
 """PyTorch's higher-order operators, and the symbols that stand for what their bodies decide."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._higher_order_ops.base_hop import BaseHOP
 from torch._higher_order_ops.cond import cond_op as cond
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch._higher_order_ops.map import map_impl
@@ -14,6 +17,26 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode as current_d
 __all__ = ["cond", "current_dispatch_mode", "flex_attention", "map_impl", "scan", "while_loop"]
 
 Path = tuple[Any, ...]
+
+# Their own kernels refuse to run under a mode.
+_CALLING_THEIR_BODY: dict[str, Callable[..., Any]] = {
+    "invoke_subgraph": lambda body, identifier, *operands: body(*operands),
+    "hints_wrapper": lambda body, args, kwargs, hints: body(*args, **kwargs),
+    "strict_mode": lambda body, operands: body(*operands),
+    "run_const_graph": lambda body, operands: body(*operands),
+}
+_WRITTEN_WITH_OPERATORS = frozenset(
+    {"associative_scan", "auto_functionalized", "auto_functionalized_v2", "out_dtype", "with_effects"}
+)
+
+
+def as_plain_calls(op: Any) -> Callable[..., Any] | None:
+    """For an operator that only calls its body or other operators, a function that makes those calls."""
+    if isinstance(op, BaseHOP):
+        return lambda body, *operands, **options: body(*operands)
+    if op.name() in _WRITTEN_WITH_OPERATORS:
+        return op.py_kernels[DispatchKey.CompositeExplicitAutograd]  # type: ignore[no-any-return]
+    return _CALLING_THEIR_BODY.get(op.name())
 
 
 def new_integer(environment: Any, *, size: bool = False) -> torch.SymInt:

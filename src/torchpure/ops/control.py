@@ -9,8 +9,14 @@ import torch
 
 from torchpure._torch import higher_order, patches, pytree
 from torchpure._torch.dispatch import forward_mode_is_active, transforms_are_active
+from torchpure._torch.symbols import Size
+from torchpure.layout.layout import Layout, contiguous_strides, inverse_permutation
 
 Function = Callable[..., Any]
+
+
+def copies_of(items: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in items)
 
 
 def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
@@ -19,7 +25,7 @@ def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequen
 
 def while_loop(test: Function, body: Function, carried: Sequence[Any], shared: Sequence[Any], **_: Any) -> Any:
     if not test(*carried, *shared):
-        return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in carried)
+        return copies_of(carried)
     while True:
         result = body(*carried, *shared)
         carried = pytree.tree_leaves(result)
@@ -33,7 +39,7 @@ def scan(body: Function, carried: Sequence[Any], tensors: Sequence[Any], shared:
         items, spec = pytree.tree_flatten(body(*carried, *(tensor[index] for tensor in tensors), *shared))
         carried = items[: len(carried)]
         # A later iteration may write what this one returned.
-        steps.append([None if item is None else item.clone() for item in items[len(carried) :]])
+        steps.append(copies_of(items[len(carried) :]))
     stacks = [None if column[0] is None else torch.stack(column) for column in zip(*steps)]
     return pytree.tree_unflatten([*carried, *stacks], spec)
 
@@ -72,3 +78,10 @@ def joined(results: list[torch.Tensor], operands: list[torch.Tensor]) -> Sequenc
     if transforms_are_active() or forward_mode_is_active() or patches.current_listener() is not None:
         return results
     return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return]
+
+
+def attention_layout(query: Layout, width: Size) -> Layout:
+    """What `flex_attention` returns: its dimensions are in the query's order, but the last is always innermost."""
+    shape, order = (*query.shape[:3], width), [*(dim for dim in query.order if dim != 3), 3]
+    strides = contiguous_strides([shape[dim] for dim in order])
+    return Layout.make(query.dtype, query.device, shape, [strides[index] for index in inverse_permutation(order)])

@@ -1,9 +1,12 @@
 """Removes calls whose results nothing needs. Effects stay, in order."""
 
+from dataclasses import replace
+
 from torchpure.ir.graph import Graph, variables_in
 
 
 def remove_dead_code(graph: Graph) -> Graph:
+    """Leaves bodies alone: whatever builds one has cleaned it."""
     needed = set(variables_in(graph.outputs))
     kept = []
     for node in reversed(graph.nodes):
@@ -12,4 +15,4 @@ def remove_dead_code(graph: Graph) -> Graph:
             kept.append(node)
             needed.update(node.operands)
     constants = {value: tensor for value, tensor in graph.constants.items() if value in needed}
-    return Graph(graph.inputs, kept[::-1], graph.outputs, constants)
+    return replace(graph, nodes=kept[::-1], constants=constants)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchpure.ir.graph import Graph, Node, Value, bind, map_nest, map_variables
+from torchpure.ir.graph import Graph, Node, Value, bind, items_in, map_nest, map_variables, variables_in
 from torchpure.ops.builder import Builder
 from torchpure.ops.inference import Shapes
+from torchpure.ops.separation import finish_body
+from torchpure.passes.dead_code import remove_dead_code
 
 KEEP: Any = object()
 Rule = Callable[[Builder, Node, Sequence[Any], dict[str, Any]], Any]
@@ -13,10 +15,21 @@ Rule = Callable[[Builder, Node, Sequence[Any], dict[str, Any]], Any]
 
 
 def rewrite(graph: Graph, shapes: Shapes, rule: Rule) -> Graph:
+    return _rewritten(graph, shapes, rule).graph
+
+
+def _rewritten(graph: Graph, shapes: Shapes, rule: Rule) -> Builder:
     builder = Builder(shapes)
-    builder.graph.inputs = graph.inputs
+    builder.graph.inputs, builder.graph.bare = graph.inputs, graph.bare
     builder.graph.outputs = splice(builder, graph, graph.inputs, rule, keep_origins=True)
-    return builder.graph
+    return builder
+
+
+def _rewrite_body(body: Graph, shapes: Shapes, rule: Rule) -> Graph:
+    """A rule may have made an output a view, or given it other strides."""
+    builder = _rewritten(body, shapes, rule)
+    finish_body(builder, builder.graph.outputs)
+    return remove_dead_code(builder.graph)
 
 
 def splice(builder: Builder, graph: Graph, inputs: Sequence[Any], rule: Rule, keep_origins: bool = False) -> list[Any]:
@@ -29,7 +42,7 @@ def splice(builder: Builder, graph: Graph, inputs: Sequence[Any], rule: Rule, ke
     def replace(item: Value | Graph) -> Any:
         nonlocal same_layouts
         if isinstance(item, Graph):
-            return rewrite(item, builder.shapes, rule)
+            return _rewrite_body(item, builder.shapes, rule)
         same_layouts &= new[item].layout is item.layout
         return new[item]
 
@@ -37,6 +50,17 @@ def splice(builder: Builder, graph: Graph, inputs: Sequence[Any], rule: Rule, ke
         builder.origin = node.origin if keep_origins else builder.origin
         same_layouts = True
         args, kwargs = map_nest(node.args, (Value, Graph), replace), map_nest(node.kwargs, (Value, Graph), replace)
+        if not same_layouts and items_in(node.args, Graph):
+            args = _as_bodies_expect(builder, node.args, args)
         result = rule(builder, node, args, kwargs)
         bind(node.result, builder.repeat(node, args, kwargs, same_layouts) if result is KEEP else result, new)
     return list(map_variables(graph.outputs, new.__getitem__))
+
+
+def _as_bodies_expect(builder: Builder, old: Sequence[Any], new: Sequence[Any]) -> Any:
+    """An operand that was contiguous stays so, since bodies were built for that."""
+    pairs = zip(variables_in(old), variables_in(new))
+    changed = dict.fromkeys(
+        value for before, value in pairs if before.layout.contiguous and not value.layout.contiguous
+    )
+    return map_variables(new, lambda value: builder.packed(value) if value in changed else value)

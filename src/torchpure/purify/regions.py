@@ -7,10 +7,13 @@ returns the state of both, and a loop carries it.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchpure._torch import HigherOrderOperator, OpOverload, expressions, higher_order
+import torch
+
+from torchpure._torch import expressions, higher_order
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, Value, items_in, map_nest, map_variables, variables_in
@@ -18,17 +21,19 @@ from torchpure.ir.origin import located
 from torchpure.layout.layout import Layout
 from torchpure.ops import control
 from torchpure.ops.builder import Builder
-from torchpure.ops.facts import facts_of
+from torchpure.ops.inference import Shapes
+from torchpure.ops.separation import finish_body, packed, separate
 from torchpure.passes.dead_code import remove_dead_code
-from torchpure.purify import writes
 from torchpure.purify.log import Log
 from torchpure.purify.memory import Memory
 from torchpure.tracing.control.bodies import Body
-from torchpure.tracing.trace import Call, Handle, is_differentiable
+from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
     from torchpure.purify.lowering import Lowering
 
+aten = torch.ops.aten
+AFTER_EVERY_WRITE = sys.maxsize
 Slot = tuple[Memory, object]
 """One log of a memory, by its key."""
 
@@ -37,82 +42,70 @@ def lower(lowering: Lowering, call: Call) -> None:
     for body in items_in(call.args, Body):
         if any(len(storage.facts.written) > count for storage, count in body.unwritten.items()):
             cause = f"A result of {call.op} may share memory with another tensor, and one of the two is written later."
-            raise CaptureError(f"{located(cause, call.origin)}\nReturn a clone from the body.")
-    _LOWERINGS.get(call.op, type(lowering).lower_call)(lowering, call)
+            raise _refusal(call, cause, "Return a clone from the body.")
+    _LOWERINGS[call.op](lowering, call)
 
 
-class Region:
-    """What the bodies of one call take from the graph around them."""
+def _refusal(call: Call, cause: str, remedy: str) -> CaptureError:
+    return CaptureError(f"{located(cause, call.origin)}\n{remedy}")
 
-    def __init__(self, lowering: Lowering, call: Call, free: Sequence[Any], bodies: Sequence[Body]) -> None:
-        self.lowering, self.call, self.bodies = lowering, call, bodies
-        memories = lowering.memories
-        written = [handle for handle in call.written if handle.storage in memories]
-        for handle in written:
-            self._open_log(memories[handle.storage], handle)
-        changing = dict.fromkeys(memories[handle.storage] for handle in written)
+
+class _Region:
+    """What the bodies of one call take from the graph around them.
+
+    A body's inputs are: what a loop carries, the state, the rows, then the shared values and symbols.
+    """
+
+    def __init__(
+        self, lowering: Lowering, call: Call, free: Sequence[Any], carried: Any = None, stacks: Sequence[Any] = ()
+    ) -> None:
+        self.lowering, self.call, self.is_loop = lowering, call, carried is not None
+        memories, builder = lowering.memories, lowering.builder
+        for handle in call.written:
+            _open_log(lowering, memories[handle.storage], handle.family)
+        changing = dict.fromkeys(memories[handle.storage] for handle in call.written)
         on_memories = [value for value in free if isinstance(value, Handle) and value.storage in memories]
-        # A view can be taken of a plain value, but a window may reach beyond it.
-        windowed = dict.fromkeys(memories[h.storage] for h in on_memories if h.storage.facts.windows)
-        self.state = self._slots(changing)
-        self.slots = self.state + self._slots(memory for memory in windowed if memory not in changing)
-        whole = {handle for handle in on_memories if memories[handle.storage] in changing | windowed}
-        self.plain = [value for value in free if value not in whole]
-        self.values = [memory.logs[key].read(memory.root) for memory, key in self.slots]
-        self.values += [lowering.operand(call, value) for value in self.plain]
-        self.symbols: list[Any] = []
+        # A view can be taken of a plain value, but a window may reach beyond it, and a gradient rule needs a log.
+        whole = changing | {
+            memories[handle.storage]: None
+            for handle in on_memories
+            if handle.storage.facts.windows or handle.storage.facts.regraded
+        }
+        self.state, self.slots = self._slots(changing), self._slots(whole)
+        self.plain = [value for value in free if memories.get(getattr(value, "storage", value)) not in whole]
+        roots, count = [memory.logs[key].read(memory.root) for memory, key in self.slots], len(self.state)
+        seen: set[Value] = set()
+        self.carried = separate(builder, [*self.read(carried or ()), *roots[:count]], seen, pack=self.is_loop)
+        self.stacks = separate(builder, self.read(stacks), seen, pack=False)
+        self.shared = separate(builder, [*roots[count:], *self.read(self.plain)], seen, pack=False)
 
-    def _open_log(self, memory: Memory, handle: Handle) -> None:
-        """A family that a body may give a history needs its log before the body runs."""
-        lowering = self.lowering
-        first = lowering.log_of(memory)
-        if lowering.gradients and handle.family not in memory.logs:
-            start = lowering.detach(first.read(memory.root))  # type: ignore[attr-defined]
-            memory.logs[handle.family] = Log(lowering.builder, memory.root, start)
+    def read(self, nest: Any) -> Any:
+        return map_variables(nest, lambda handle: self.lowering.operand(self.call, handle))
 
-    def _slots(self, memories: Any) -> list[Slot]:
+    def _slots(self, memories: Iterable[Memory]) -> list[Slot]:
         return [(memory, key) for memory in memories if self.lowering.log_of(memory) for key in memory.logs]
 
-    def arrange(self, carried: Sequence[Any] = (), rows: Sequence[Any] = ()) -> tuple[list[Any], list[Any], list[Any]]:
-        """The operands: those that a loop carries, state included; those that it runs over; and the rest."""
-        lowering, count = self.lowering, len(self.state)
-        carried, rows = (
-            map_variables(list(nest), lambda h: lowering.operand(self.call, h)) for nest in (carried, rows)
-        )
-        seen: set[Value] = set()
-        return (
-            _separate(lowering.builder, [*carried, *self.values[:count]], seen, packed=self.is_loop),
-            _separate(lowering.builder, rows, seen, packed=False),
-            _separate(lowering.builder, self.values[count:], seen, packed=False),
-        )
-
-    @property
-    def is_loop(self) -> bool:
-        return self.call.op is not higher_order.cond
-
-    def lower_body(self, body: Body, likes: Sequence[Any], with_state: bool = True) -> Graph:
-        """`likes` describe the inputs, in the order of `arrange`. The state follows the carried outputs."""
-        inner = _nested(self.lowering)
-        graph, count = inner.graph, len(self.state)
-        graph.inputs = list(map_variables(list(likes), _like))
-        carried, state = graph.inputs[: body.carried], graph.inputs[body.carried : body.carried + count]
-        rows, rest = (graph.inputs[body.carried + count :][part] for part in (slice(body.rows), slice(body.rows, None)))
-        outside = [*state, *rest]
-        memories = self._fork(inner, outside)
-        inner.values.update(zip(self.plain, outside[len(self.slots) :]))
-        for parameter, value in zip(body.inputs, [*carried, *rows]):
+    def lower_body(self, body: Body, carried: Sequence[Any], rows: Sequence[Any] = (), bare: bool = False) -> Graph:
+        """`carried` and `rows` describe inputs. The state is returned after a loop's carried values, or else last."""
+        inner = self.lowering.for_body()
+        carried, rows, shared = (map_variables(list(nest), _like) for nest in (carried, rows, self.shared))
+        own, state = zip(carried, body.inputs[: body.carried]), carried[body.carried :]
+        parameters = [*(value if isinstance(given, Handle) else given for value, given in own), *rows]
+        inner.graph.inputs = [*parameters[: body.carried], *state, *rows, *shared]
+        forks = self._fork(inner, [*state, *shared])
+        inner.values.update(zip(self.plain, shared[len(self.slots) - len(state) :]))
+        for parameter, value in zip(body.inputs, parameters):
             if isinstance(parameter, Handle):
-                inner.define(parameter, value)
+                self._define_parameter(inner, parameter, value)
         for call in body.nodes:
-            _lower_one(inner, call)
+            inner.lower(call)
         outputs = map_variables(body.outputs, inner.read)
-        new_state = [memories[memory].logs[key].read(memory.root) for memory, key in self.state] if with_state else []
         cut = body.carried if self.is_loop else len(outputs)
-        outputs[cut:cut] = new_state
-        graph.outputs = _separate(inner.builder, outputs, {*variables_in(graph.inputs)}, packed=True)
-        if getattr(inner, "doubtful", None):
-            self.lowering.doubtful += [v for v in self.values if v.differentiable]  # type: ignore[attr-defined]
-        return remove_dead_code(graph)
+        outputs[cut:cut] = [] if bare else [forks[memory].logs[key].read(memory.root) for memory, key in self.state]
+        finish_body(inner.builder, outputs)
+        inner.graph.bare = bare
+        self.lowering.leave_body(inner, variables_in([self.carried, self.stacks, self.shared]))
+        return remove_dead_code(inner.graph)
 
     def _fork(self, inner: Lowering, values: Sequence[Value]) -> dict[Memory, Memory]:
         """Gives the body its own logs of the memories that it takes whole."""
@@ -125,106 +118,99 @@ class Region:
             forks[memory].logs[key] = Log(inner.builder, memory.root, value)
         return forks
 
-    def lower_loop(self, body: Body, carried: Sequence[Any], others: Sequence[Any]) -> tuple[Graph, list[Any]]:
-        """Lowers again until each carried input is as differentiable as its output. Returns what the inputs are like."""
-        likes = [_like(item) if isinstance(item, Value) else symbol for item, symbol in zip(carried, body.inputs)]
-        likes = likes[: body.carried] + [_like(item) for item in carried[body.carried :]]
+    def _define_parameter(self, inner: Lowering, parameter: Handle, value: Value) -> None:
+        inner.define(parameter, value)
+        memory = inner.memories.get(parameter.storage)
+        if parameter.storage.facts.offset_matters or (memory is not None and memory.root_member is not parameter):
+            cause = f"The body of {self.call.op} depends on where its argument lies in memory."
+            raise _refusal(self.call, cause, "Clone the argument first.")
+
+    def lower_iteration(self, body: Body) -> Graph:
+        """Lowers again until each carried input is as differentiable as its output."""
+        carried = map_variables(self.carried, _like)
+        rows = [_like(stack, row=True) for stack in self.stacks]
         while True:
-            graph = self.lower_body(body, [*likes, *others])
-            pairs = zip(variables_in(likes), variables_in(graph.outputs[: len(likes)]))
-            gained = [like for like, output in pairs if output.differentiable and not like.differentiable]
+            graph = self.lower_body(body, carried, rows)
+            pairs = zip(variables_in(carried), variables_in(graph.outputs))
+            gained = [given for given, output in pairs if output.differentiable and not given.differentiable]
             if not gained:
-                return graph, [*likes, *others]
-            for like in gained:
-                like.differentiable = True
+                return graph
+            for given in gained:
+                given.differentiable = True
 
-    def pass_symbols(self, *graphs: Graph) -> list[Any]:
-        """The symbols from outside that the graphs need, which become their last inputs."""
-        shapes = self.lowering.trace.shapes
-        if not shapes.has_symbols:
-            return []
-        needed = sorted(set().union(*map(_free_symbols, graphs)), key=str)
-        symbols = [expressions.wrap(shapes.environment, symbol) for symbol in needed]
-        if not all(symbol.is_integer for symbol in needed):
-            cause = f"The body of {self.call.op} uses a float that was read from a tensor outside it."
-            raise CaptureError(f"{located(cause, self.call.origin)}\nUse the tensor, or call `item()` in the body.")
-        for graph in graphs:
-            graph.inputs = graph.inputs + symbols
-        return symbols
+    def with_symbols(self, *graphs: Graph) -> tuple[Any, ...]:
+        return (*self.shared, *pass_symbols(self.call, self.lowering.trace.shapes, graphs))
 
-    def finish(self, op: Any, args: Sequence[Any], graphs: Sequence[Graph], before_state: int) -> None:
-        """Adds the operator, whose results are those of the graphs, and writes the new state."""
+    def finish(self, op: Any, args: Sequence[Any], graphs: Sequence[Graph], cut: int) -> None:
+        """Adds the operator, whose results are those of the graphs, and writes the state that is among them at `cut`."""
         lowering, call, count = self.lowering, self.call, len(self.state)
-        likes = map_nest(list(call.result), Handle, lambda handle: _packed(handle.layout))
-        likes[before_state:before_state] = [_packed(value.layout) for value in self.values[:count]]
-        plain = lowering.gradients and not hasattr(lowering, "doubtful") and op in control.PLAIN
+        before = self.carried[len(self.carried) - count :]
+        likes = map_nest([*call.result[:cut], *before, *call.result[cut:]], Value, lambda value: packed(value.layout))
+        plain = lowering.gradients and not hasattr(lowering, "doubtful")
         target, given = (control.differentiable, (op, *args)) if plain else (op, args)
-        effect = any(node.effect for graph in graphs for node in graph.nodes)
+        effect = _has_effects(args)
+        if effect and hasattr(lowering, "doubtful") and not items_in(likes, Layout):
+            likes.append(self._add_token(graphs))
         results = lowering.builder.append(target, given, {}, tuple(likes), effect=effect, bindings=call.bindings)
-        state, own = (
-            results[before_state : before_state + count],
-            [*results[:before_state], *results[before_state + count :]],
-        )
-        for index, ((memory, key), value) in enumerate(zip(self.state, state)):
-            sources = [self.values[index], *(graph.outputs[before_state + index] for graph in graphs)]
-            value.differentiable = any(source.differentiable for source in sources)
-            memory.logs[key].replace(value)
-        if plain and call.tracked:
-            own = self._joined(own, variables_in(args))
+        for position, ((memory, key), old) in enumerate(zip(self.state, before), cut):
+            sources = [old, *(graph.outputs[position] for graph in graphs)]
+            results[position].differentiable = any(source.differentiable for source in sources)
+            memory.logs[key].replace(results[position])
+        if effect and hasattr(lowering, "doubtful"):
+            # fx drops a higher-order operator whose results nothing reads, whatever its bodies do.
+            lowering.builder.append(
+                aten._assert_tensor_metadata.default, variables_in(results)[:1], {}, None, effect=True
+            )
+        own = [*results[:cut], *results[cut + count :]][: len(call.result)]
+        own = self._joined(own, variables_in(args)) if plain and call.tracked else own
         lowering.define(call.result, lowering.finished(call, own, call.result))
 
+    def _add_token(self, graphs: Sequence[Graph]) -> Layout:
+        """Makes bodies that return no tensor return one."""
+        builder = Builder(self.lowering.trace.shapes)
+        for builder.graph in graphs:
+            builder.graph.outputs.append(token := builder.call(aten.zeros.default, []))
+        return token.layout  # type: ignore[no-any-return]
+
     def _joined(self, results: list[Any], operands: list[Value]) -> list[Any]:
-        values = [value for value in variables_in(results) if value.differentiable]
-        sources = [value for value in operands if value.differentiable]
+        values, sources = (
+            [value for value in variables_in(nest) if value.differentiable] for nest in (results, operands)
+        )
         if not values:
             return results
         new = dict(zip(values, self.lowering.builder.append(control.joined, (values, sources), {}, values)))
         return list(map_variables(results, lambda value: new.get(value, value)))
 
 
-def _nested(lowering: Lowering) -> Lowering:
-    from torchpure.purify.lowering import Lowering
-
-    inner = copy.copy(lowering)
-    Lowering.__init__(inner, lowering.trace, [])
-    inner.position = lowering.position + 1
-    vars(inner).update((name, []) for name in ("doomed", "doubtful") if hasattr(inner, name))
-    return inner
+def _open_log(lowering: Any, memory: Memory, family: Any) -> None:
+    first = lowering.log_of(memory)
+    if lowering.gradients and family not in memory.logs:
+        memory.logs[family] = Log(lowering.builder, memory.root, lowering.detach(first.read(memory.root)))
 
 
-def _lower_one(lowering: Lowering, call: Call) -> None:
-    lowering.builder.origin = call.origin
-    if not isinstance(call.op, OpOverload):
-        lower(lowering, call) if isinstance(call.op, HigherOrderOperator) else lowering.lower_rule(call)
-    elif call.written:
-        writes.lower_write(lowering, call)
-    elif facts_of(call.op).view:
-        lowering.lower_view(call)
-    else:
-        lowering.lower_call(call)
-
-
-def _like(value: Value) -> Value:
-    new = Value(value.layout)
+def _like(value: Value, row: bool = False) -> Value:
+    layout = value.layout
+    new = Value(layout.reshaped(layout.shape[1:], layout.strides[1:]) if row else layout)
     new.differentiable = value.differentiable
     return new
 
 
-def _packed(layout: Layout) -> Layout:
-    return Layout.make(layout.dtype, layout.device, layout.shape)
+def _has_effects(args: Sequence[Any]) -> bool:
+    return any(node.effect for graph in items_in(args, Graph) for node in graph.nodes)
 
 
-def _separate(builder: Builder, items: Sequence[Any], seen: set[Value], packed: bool) -> list[Any]:
-    """PyTorch's operators want no memory shared among a body's inputs and outputs, and equal strides on each path."""
-
-    def alone(value: Value) -> Value:
-        root = value.base or value
-        if root in seen or (packed and (value.base is not None or value.layout is not _packed(value.layout))):
-            return builder.packed(value)
-        seen.add(root)
-        return value
-
-    return list(map_variables(list(items), alone))
+def pass_symbols(call: Call, shapes: Shapes, graphs: Sequence[Graph]) -> list[Any]:
+    """The symbols from outside that the graphs need, which become their last inputs."""
+    if not shapes.has_symbols:
+        return []
+    needed = sorted(set().union(*map(_free_symbols, graphs)), key=str)
+    if not all(symbol.is_integer for symbol in needed):
+        cause = f"The body of {call.op} uses a float that was read from a tensor outside it."
+        raise _refusal(call, cause, "Use the tensor itself, or call `item()` in the body.")
+    symbols = [expressions.wrap(shapes.environment, symbol) for symbol in needed]
+    for graph in graphs:
+        graph.inputs = graph.inputs + symbols
+    return symbols
 
 
 def _free_symbols(graph: Graph) -> set[Any]:
@@ -238,12 +224,52 @@ def _free_symbols(graph: Graph) -> set[Any]:
 
 def _cond(lowering: Lowering, call: Call) -> None:
     predicate, *bodies, free = call.args
-    predicate = map_variables(predicate, lowering.read)
-    region = Region(lowering, call, free, bodies)
-    state, _, rest = region.arrange()
-    graphs = [region.lower_body(body, [*state, *rest]) for body in bodies]
-    operands = (*state, *rest, *region.pass_symbols(*graphs))
-    region.finish(call.op, (predicate, *graphs, operands), graphs, len(call.result))
+    region = _Region(lowering, call, free)
+    graphs = [region.lower_body(body, region.carried) for body in bodies]
+    args = (map_variables(predicate, lowering.read), *graphs, (*region.carried, *region.with_symbols(*graphs)))
+    region.finish(call.op, args, graphs, len(call.result))
 
 
-_LOWERINGS: dict[Any, Any] = {higher_order.cond: _cond}
+def _while_loop(lowering: Lowering, call: Call) -> None:
+    test, body, carried, free = call.args
+    region = _Region(lowering, call, free, carried)
+    graphs = region.lower_body(test, region.carried, bare=True), region.lower_iteration(body)
+    args = (*graphs, tuple(region.carried), region.with_symbols(*graphs))
+    region.finish(call.op, args, graphs[1:], len(carried))
+
+
+def _scan(lowering: Lowering, call: Call) -> None:
+    """With nothing to carry, a scan is a map."""
+    body, carried, stacks, free = call.args
+    region = _Region(lowering, call, free, carried, stacks)
+    graph = region.lower_iteration(body)
+    shared = region.with_symbols(graph)
+    if region.carried:
+        region.finish(call.op, (graph, region.carried, region.stacks, shared), [graph], len(carried))
+    else:
+        region.finish(higher_order.map_impl, (graph, region.stacks, list(shared)), [graph], 0)
+
+
+def _flex_attention(lowering: Lowering, call: Call) -> None:
+    *tensors, scores, (*mask, masks), scale, options, for_scores, for_mask = call.args
+    graphs, shared = [], []
+    for body, free in ((scores, for_scores), (masks, for_mask)):
+        region = _Region(lowering, call, free)
+        parameters = [Value(parameter.layout) for parameter in body.inputs[: body.rows]]
+        parameters[0].differentiable = lowering.gradients and body is scores
+        graphs.append(region.lower_body(body, (), parameters, bare=True))
+        shared.append(region.with_symbols(graphs[-1]))
+    tensors, mask = region.read(tensors), region.read(mask)
+    args = (*tensors, graphs[0], (*mask, graphs[1]), scale, options, *shared)
+    output, *statistics = (handle.layout for handle in call.result)
+    likes: tuple[Layout, ...] = (control.attention_layout(tensors[0].layout, output.shape[-1]), *statistics)
+    results = lowering.builder.append(call.op, args, {}, likes, effect=_has_effects(args))
+    lowering.define(call.result, lowering.finished(call, results, call.result))
+
+
+_LOWERINGS: dict[Any, Callable[[Lowering, Call], None]] = {
+    higher_order.cond: _cond,
+    higher_order.while_loop: _while_loop,
+    higher_order.scan: _scan,
+    higher_order.flex_attention: _flex_attention,
+}

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchpure._torch import HigherOrderOperator, pytree
+from torchpure._torch import HigherOrderOperator, OpOverload, pytree
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ir.graph import Graph, Value, items_in, map_nest, variables_in
 from torchpure.layout.layout import Layout
 from torchpure.tracing.snapshot import Snapshot
 from torchpure.tracing.standin import StandIn
-from torchpure.tracing.structure import Flattener, Structure
+from torchpure.tracing.structure import Flattener, Structure, Tree
 from torchpure.tracing.subclasses import take_apart
 from torchpure.tracing.trace import Call, Handle, Storage, is_differentiable
 from torchpure.tracing.values import KnownValues
@@ -34,7 +34,7 @@ Function = Callable[..., Any]
 class Parts:
     """Some values, taken apart into handles and numbers."""
 
-    structure: Structure
+    structure: Tree
     leaves: list[Any]
     names: list[str]
 
@@ -46,6 +46,7 @@ class Parts:
         flatten = Flattener(special, varies=is_item)
         with no_function_modes():
             structure = flatten(list(values), "")
+        assert isinstance(structure, Tree)
         return Parts(structure, map_nest(flatten.leaves, torch.Tensor, recorder.handle_of), flatten.names)
 
     def rebuilt(self, recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
@@ -133,7 +134,7 @@ def record_body(
     finally:
         calls, trace.nodes[start:] = trace.nodes[start:], []
         recorder.known_values = known
-        del (recorder.made or [])[standins_before:]
+        _forget_standins(recorder, standins_before, parameters)
         state.undo(changes := state.changes())
     if changes:
         raise recorder.refusal(
@@ -142,21 +143,30 @@ def record_body(
         )
     made = {handle.storage for call in calls for handle in call.results if handle is handle.storage.origin}
     own = made | {handle.storage for handle in variables_in(parameters)}
-    defined = {handle for call in calls for handle in call.results}
-    for tensor, handle in watcher.met.values():
-        if handle is not None and handle not in defined and handle.storage not in own:
-            _check_unmoved(recorder, handle, tensor)
-    written = list(dict.fromkeys(handle for call in calls for handle in call.written))
+    # A gradient rule counts as a write to the handles that it regrades, but changes no memory.
+    writers = [call for call in calls if isinstance(call.op, OpOverload | HigherOrderOperator)]
+    written = list(dict.fromkeys(handle for call in writers for handle in call.written))
     for storage in {handle.storage for handle in written}:
         noted = storage.noting()
         noted.first_write, noted.last_write = min(noted.first_write, start), min(noted.last_write, start)
         noted.last_write = -1 if storage in own else noted.last_write
     body = Body(list(parameters), calls, list(result.leaves), written=[h for h in written if h.storage not in made])
-    return Recorded(body, result, spec, made, [tensor for tensor, _ in watcher.met.values()])
+    recorded = Recorded(body, result, spec, made, [tensor for tensor, _ in watcher.met.values()])
+    _check_unmoved(recorder, watcher, {*_free_values(recorded), *variables_in(parameters)})
+    return recorded
 
 
-def _check_unmoved(recorder: Recorder, before: Handle, tensor: torch.Tensor) -> None:
-    if recorder.handle_of(tensor) is not before:
+def _forget_standins(recorder: Recorder, start: int, parameters: Sequence[Any]) -> None:
+    """Those of a body mean nothing outside it, even while something still refers to them."""
+    if recorder.made is not None:
+        del recorder.made[start:]
+        own = set(variables_in(parameters))
+        while recorder.made and getattr(recorder.made[-1](), "handle", None) in own:
+            recorder.made.pop()
+
+
+def _check_unmoved(recorder: Recorder, watcher: _Watcher, outside: set[Value]) -> None:
+    if any(handle in outside and recorder.handle_of(tensor) is not handle for tensor, handle in watcher.met.values()):
         raise recorder.refusal(
             "The body of a branch or loop changes the shape, strides or autograd flags of a tensor from outside it.",
             "Use the out-of-place operator, such as `t()` for `t_()`.",

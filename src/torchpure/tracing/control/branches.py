@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchpure._torch import higher_order, pytree
+from torchpure._torch import higher_order
 from torchpure._torch.higher_order import Path, new_integer, path_to, symbols_in
 from torchpure._torch.symbols import Size, expression_of, key_of, surely_equal
 from torchpure.layout.layout import Layout
-from torchpure.tracing.control import backward
 from torchpure.tracing.control.bodies import (
     Function,
     Recorded,
@@ -21,6 +20,8 @@ from torchpure.tracing.control.bodies import (
     new_handle,
     record_body,
 )
+from torchpure.tracing.control.results import results_of
+from torchpure.tracing.standin import StandIn
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
@@ -48,11 +49,8 @@ def cond(recorder: Recorder, predicate: Any, if_true: Function, if_false: Functi
         for output, result in zip(branch.body.outputs, results):
             if isinstance(output, Handle) and not branch.is_fresh(output, branch.body.outputs):
                 forbid_writes(branch.body, [output, result])
-    used = [predicate, *first.used, *second.used]
-    leaves = dict(enumerate(first.result.leaves)) | dict(zip(differing, backward.results_of(recorder, call, used)))
-    originals = {getattr(tensor, "handle", None): tensor for tensor in first.used}
-    chosen = [originals.get(leaf, leaf) if isinstance(leaf, Handle) else leaf for leaf in leaves.values()]
-    return pytree.tree_unflatten(backward.wrapped(recorder, first.result, chosen, used), first.spec)
+    leaves = dict(enumerate(first.result.leaves)) | dict(zip(differing, results))
+    return results_of(recorder, call, first, list(leaves.values()), [*first.used, *second.used])
 
 
 def _is_settled(predicate: Any) -> bool:
@@ -67,7 +65,7 @@ def as_predicate(recorder: Recorder, predicate: Any) -> Any:
         raise RuntimeError(f"Expected a predicate with one element, but got one of shape {tuple(predicate.shape)}")
     predicate = predicate if predicate.dtype is torch.bool else predicate != 0
     predicate = predicate.reshape(()) if predicate.dim() else predicate
-    return predicate if hasattr(recorder.swap(predicate), "handle") else predicate.item()
+    return predicate if isinstance(recorder.swap(predicate), StandIn) else predicate.item()
 
 
 def _operand(recorder: Recorder, item: Any) -> Any:
