@@ -1,13 +1,12 @@
 """Time and peak memory of running a program, beside eager and PyTorch's own functional forms."""
 
-import os
+from functools import partial
+from itertools import accumulate
 
 import torch
-import transformers
 
 import torchpure
-from benchmarks import models
-from benchmarks.harness import duration, in_new_process, megabytes, peak_memory, steady, table
+from benchmarks.harness import duration, megabytes, steady, table
 from benchmarks.workloads import WORKLOADS
 
 SUBJECTS = {
@@ -19,42 +18,36 @@ SUBJECTS = {
 TOO_SLOW_TO_COMPILE = {"recurrence"}
 
 
-def _peaks():
-    """Needs a process of its own, in which every large allocation is mapped afresh."""
-    peaks = {}
-    for name, build in WORKLOADS.items():
-        function, args = build()
-        for subject in ("eager", "torchpure"):
-            run = SUBJECTS[subject](function, args)
-            run(*args)
-            peaks[name, subject] = peak_memory(lambda run=run, args=args: run(*args))[0]
-    return peaks
+def peak_bytes(function, *args):
+    """The most that a call has allocated at one time, as the allocator reports it to the profiler."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function(*args)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 def _write_heavy(peers):
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 16)
-    peaks = in_new_process(_peaks)
-    del os.environ["MALLOC_MMAP_THRESHOLD_"]
     for name, build in WORKLOADS.items():
         function, args = build()
-        times = {}
-        for subject, prepare in SUBJECTS.items():
-            if subject != "aot_eager" or (peers and name not in TOO_SLOW_TO_COMPILE):
-                run = prepare(function, args)
-                times[subject] = steady(lambda run=run, args=args: run(*args))
+        subjects = [s for s in SUBJECTS if s != "aot_eager" or (peers and name not in TOO_SLOW_TO_COMPILE)]
+        runs = {subject: SUBJECTS[subject](function, args) for subject in subjects}
+        times = {subject: steady(partial(run, *args)) for subject, run in runs.items()}
         yield (
             name,
             *(duration(times[subject]) if subject in times else "not run" for subject in SUBJECTS),
             f"{times['torchpure'] / times['eager']:.2f}x",
-            megabytes(peaks[name, "eager"]),
-            megabytes(peaks[name, "torchpure"]),
+            *(megabytes(peak_bytes(runs[subject], *args)) for subject in ("eager", "torchpure")),
         )
 
 
 def llama_decode_step(layers=32):
     """One token, with a static cache that is filled from its start again on each call."""
+    from transformers import StaticCache
+
+    from benchmarks import models
+
     model, _ = models.build("llama", layers)
-    cache = transformers.StaticCache(model.config, max_cache_len=128)
+    cache = StaticCache(model.config, max_cache_len=128)
 
     def step(token, position):
         for layer in cache.layers:
@@ -68,6 +61,8 @@ def llama_decode_step(layers=32):
 
 
 def _small_operators():
+    from benchmarks import models
+
     model, inputs = models.build("llama", 32)
     given = inputs(1, 8)
     cases = {
@@ -77,7 +72,7 @@ def _small_operators():
     for name, (function, args, gradients) in cases.items():
         with torch.set_grad_enabled(gradients):
             program = torchpure.capture(function, args)
-            eager, ours = (steady(lambda run=run, args=args: run(*args), 1) for run in (function, program))
+            eager, ours = (steady(partial(run, *args), 1) for run in (function, program))
         yield name, duration(eager), duration(ours), f"{eager / ours:.2f}x"
 
 
@@ -94,7 +89,7 @@ def _overheads(peers):
         args = torch.randn(8), torch.zeros(8)
         runs = [function, torchpure.capture(function, args), SUBJECTS["aot_eager"](function, args) if peers else None]
         runs += [torchpure.functionalize(function), torch.func.functionalize(function)]
-        times = [run and steady(lambda run=run, args=args: run(*args)) for run in runs]
+        times = [run and steady(partial(run, *args)) for run in runs]
         yield function.__name__.replace("_", " "), *(duration(time) if time else "not run" for time in times)
 
 

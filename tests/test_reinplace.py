@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchpure
+from benchmarks.runtime import peak_bytes
 from benchmarks.workloads import WORKLOADS
-from torchpure.passes.reinplace import rewriter
+from torchpure.passes.reinplace import placement
+from torchpure.reinplacing import reinplace
 from torchpure.runtime.inplace import remaining_copies
 
 aten = torch.ops.aten
@@ -49,7 +51,7 @@ def agrees(function, *args, **options):
 @pytest.fixture
 def storing_early(monkeypatch):
     """Treats small tensors as large ones are treated."""
-    monkeypatch.setattr(rewriter, "LARGE", 0)
+    monkeypatch.setattr(placement, "LARGE", 0)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -259,7 +261,7 @@ def _random_program(seed):
 
 def _check_random_programs(seeds, monkeypatch):
     for seed in seeds:
-        monkeypatch.setattr(rewriter, "LARGE", seed % 2 * 1000)
+        monkeypatch.setattr(placement, "LARGE", seed % 2 * 1000)
         names, source = {"torch": torch, "bump": bump}, _random_program(seed)
         exec(source, names)
         ours, theirs = ([torch.arange(36.0).view(6, 6).clone(), torch.ones(6, 6).cumsum(0)] for _ in range(2))
@@ -276,3 +278,82 @@ def test_random_box_programs(monkeypatch):
 @pytest.mark.slow
 def test_many_random_box_programs(monkeypatch):
     _check_random_programs(range(80, 1500), monkeypatch)
+
+
+def branching(cache, row):
+    def store(row):
+        cache[3].copy_(row)
+        return row + 1
+
+    return torch.cond(row.sum() > 0, store, lambda row: row - 1, (row,))
+
+
+def looping(cache, row):
+    def body(index):
+        cache.index_copy_(0, index.unsqueeze(0), (row * index).unsqueeze(0))
+        return (index + 1,)
+
+    return torch.while_loop(lambda index: index < 5, body, (torch.tensor(0),))
+
+
+def carrying(cache, row):
+    def body(index, rows):
+        return index + 1, rows.index_copy(0, index.unsqueeze(0), (row * index).unsqueeze(0))
+
+    return torch.while_loop(lambda index, _: index < 5, body, (torch.tensor(0), cache * 2))
+
+
+@pytest.mark.parametrize(("function", "caches"), [(branching, 0), (looping, 0), (carrying, 1)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_bodies_write_in_place(function, caches, sign):
+    cache, row = torch.randn(512, 16), torch.full((16,), float(sign))
+    program = torchpure.capture(function, (cache, row))
+    expected = cache.clone()
+    outputs = program.graph_module(expected, row)
+    results = tree_leaves(program(cache, row))
+    torch.testing.assert_close(results, list(outputs[len(program.signature.written) :]))
+    torch.testing.assert_close(cache, outputs[0] if program.signature.written else expected)
+    assert peak_bytes(program, cache, row) < (caches + 0.5) * cache.nbytes
+
+
+@pytest.mark.parametrize("function", WRITERS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_public_pass(function, dynamic):
+    x = torch.randn(6, 8)
+    options = {"dynamic_shapes": [{0: torch.export.Dim.AUTO}]} if dynamic else {}
+    program = torchpure.capture(function, (x,), **options)
+    (expected,) = program.graph_module(x)
+    module = reinplace(program.graph_module, program.signature if dynamic else program)
+    assert allocations(module, x) == []
+    torch.testing.assert_close(x, expected)
+    assert module(x)[0] is x
+
+
+def test_the_public_pass_takes_a_rewritten_graph():
+    def function(x, index):
+        x[1].add_(torch.tensor([1.0, 2.0]))
+        return x[index]
+
+    x, index = torch.ones(3, 2), torch.tensor([1])
+    module = torchpure.capture(function, (x, index)).graph_module
+    (add,) = module.graph.find_nodes(op="call_function", target=aten.add.Tensor)
+    with module.graph.inserting_after(add):
+        doubled = module.graph.call_function(aten.mul.Tensor, (add, 2))
+    add.replace_all_uses_with(doubled, lambda user: user is not doubled)
+    module.recompile()
+    rewritten = reinplace(module, {0: 0})
+    assert rewritten(x, index)[1].tolist() == [[4, 6]] and x.tolist() == [[1, 1], [4, 6], [1, 1]]
+    assert {aten.add_.Tensor, aten.mul_.Tensor} <= {node.target for node in rewritten.graph.nodes}
+    assert reinplace(module)(x, index)[0].tolist() == [[1, 1], [10, 16], [1, 1]] and x[1].tolist() == [4, 6]
+    with pytest.raises(ValueError, match="Output 1 cannot replace input 0"):
+        reinplace(module, {1: 0})
+
+
+def test_write_backs_that_swap_inputs():
+    module = torchpure.capture(lambda x, y: (y, x), (torch.zeros(2), torch.ones(2))).graph_module
+    output = module.graph.output_node()
+    output.args = (tuple(module.graph.find_nodes(op="placeholder"))[::-1],)
+    module.recompile()
+    x, y = torch.zeros(2), torch.ones(2)
+    reinplace(module, {0: 0, 1: 1})(x, y)
+    assert (x.tolist(), y.tolist()) == ([1, 1], [0, 0])

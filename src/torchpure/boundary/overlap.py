@@ -11,6 +11,7 @@ import torch
 from torchpure._torch import tensors
 from torchpure.errors import GuardError
 from torchpure.layout.windows import Window, may_overlap
+from torchpure.ops import handover
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
@@ -25,6 +26,11 @@ class Reaches(NamedTuple):
     spaces: tuple[Hashable, ...]
     lows: tuple[int, ...]
     highs: tuple[int, ...]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which a compiler has been promised."""
+    return handover.with_strides(tensor.clone(), tensor.stride())
 
 
 class OverlapGuard:
@@ -139,7 +145,7 @@ class OverlapGuard:
             return list(parts)
         storages = [storage_of(tensor)[:2] for tensor in parts]
         moving = {storages[index] for index in self.written}
-        return [tensor.clone() if storage in moving else tensor for tensor, storage in zip(parts, storages)]
+        return [_copy(tensor) if storage in moving else tensor for tensor, storage in zip(parts, storages)]
 
     def check_inference(self, parts: Sequence[torch.Tensor]) -> None:
         """What eager would say to the first write."""

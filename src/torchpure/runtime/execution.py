@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
+from torchpure._torch import HigherOrderOperator
 from torchpure._torch.dispatch import has_no_tracers, without_bookkeeping
 from torchpure.emit.python import to_python
 from torchpure.ir.graph import Graph, Node, map_variables
 from torchpure.passes.dead_code import remove_dead_code
+from torchpure.passes.scalars import prebuild_scalars
 from torchpure.passes.symbols import bind_symbols
-from torchpure.runtime.inplace import with_writes
+from torchpure.runtime.inplace import plain_write_backs, with_writes
 from torchpure.stages import Stages
 
 Function = Callable[..., Sequence[Any]]
@@ -41,16 +44,25 @@ def executable(stages: Stages, example: list[Any], compiler: Compiler | str | No
 
 
 def _in_python(stages: Stages, in_place: bool) -> Function:
-    graph, epilogue = with_writes(stages, in_place)
-    graph = bind_symbols(graph, stages.shapes)
-    if len(graph.nodes) < MANY_CALLS:
-        return plain_function(followed_by(graph, epilogue))
-    body, finish = plain_function(graph), plain_function(epilogue)
-    written = [graph.inputs.index(item) for item in graph.outputs[: len(stages.lowered.writes)] if item in graph.inputs]
+    @cache
+    def traceable() -> Function:
+        graph, epilogue = with_writes(stages, in_place)
+        return plain_function(followed_by(bind_symbols(graph, stages.shapes), epilogue))
+
+    nodes = stages.graph.nodes
+    if len(nodes) < MANY_CALLS and not any(isinstance(node.op, HigherOrderOperator) for node in nodes):
+        return traceable()
+    quickest = _for_real_tensors(stages, in_place)
+    return lambda *inputs: quickest(*inputs) if has_no_tracers() else traceable()(*inputs)
+
+
+def _for_real_tensors(stages: Stages, in_place: bool) -> Function:
+    """Branches on values, holds numbers as real tensors, and spares each call the bookkeeping of autograd."""
+    graph, epilogue = with_writes(stages, in_place, bodies=True)
+    body, finish = plain_function(prebuild_scalars(bind_symbols(graph, stages.shapes))), plain_function(epilogue)
+    written = [position for _, position in plain_write_backs(stages).values()] if in_place else []
 
     def run(*inputs: Any) -> Sequence[Any]:
-        if not has_no_tracers():
-            return finish(*inputs, *body(*inputs))
         torch.autograd.graph.increment_version([inputs[position] for position in written])
         with without_bookkeeping():
             outputs = body(*inputs)

@@ -28,12 +28,12 @@ class _Traced(Eager):
 
     def is_write(self, node: Node) -> bool:
         if id(node.origin) not in self.calls:
-            return False
+            return node.op in _BOOKKEEPING
         call = self.calls[id(node.origin)][1]
         return bool(call.written) or (node.op in _BOOKKEEPING and not _is_same_call(node, call))
 
     def had_written(self, node: Node, position: int) -> bool:
-        if not self.is_write(node):
+        if not self.is_write(node) or id(node.origin) not in self.calls:
             return False
         (time, call), storage = self.calls[id(node.origin)], self.inputs[position].storage
         if node.op in _BOOKKEEPING:
@@ -59,7 +59,7 @@ def _is_same_call(node: Node, call: Call) -> bool:
     return same_count and all(first.layout.has_shape_of(second.layout) for first, second in zip(own, traced))
 
 
-def _plain_write_backs(stages: Stages) -> dict[Node, tuple[int, int]]:
+def plain_write_backs(stages: Stages) -> dict[Node, tuple[int, int]]:
     """The epilogue's copies from an output of the graph to a whole input, with the positions of the two."""
     epilogue, count = stages.lowered.epilogue, len(stages.graph.inputs)
     pairs = {
@@ -71,26 +71,32 @@ def _plain_write_backs(stages: Stages) -> dict[Node, tuple[int, int]]:
     return {node: pairs[tuple(node.args)] for node in copies if tuple(node.args) in pairs}
 
 
-def _reinplaced(stages: Stages, in_place: bool) -> tuple[Graph, Graph, list[Copy]]:
-    graph, epilogue = stages.graph, stages.lowered.epilogue
-    made = _plain_write_backs(stages) if in_place else {}
+def _reinplaced(stages: Stages, in_place: bool, graph: Graph, bodies: bool) -> tuple[Graph, Graph, list[Copy]]:
+    made = plain_write_backs(stages) if in_place else {}
+    epilogue = stages.lowered.epilogue
     epilogue = replace(epilogue, nodes=[node for node in epilogue.nodes if node not in made])
     needed = {item for node in epilogue.nodes for item in node.operands} | {*epilogue.outputs}
     writes = dict(made.values())
     received = epilogue.inputs[len(graph.inputs) :]
     # An output that nothing reads would keep an old value alive.
     outputs = [item if at in writes or received[at] in needed else None for at, item in enumerate(graph.outputs)]
-    graph, copies = reinplace(remove_dead_code(replace(graph, outputs=outputs)), writes, _Traced(stages))
+    graph, copies = reinplace(remove_dead_code(replace(graph, outputs=outputs)), writes, _Traced(stages), bodies=bodies)
     return graph, epilogue, copies
 
 
-def with_writes(stages: Stages, in_place: bool) -> tuple[Graph, Graph]:
+def with_writes(
+    stages: Stages, in_place: bool, graph: Graph | None = None, bodies: bool = False
+) -> tuple[Graph, Graph]:
     """A graph that writes, and what is left of the epilogue. Outputs that the epilogue ignores are None.
 
-    Without `in_place`, only temporaries are written before the epilogue.
+    Without `in_place`, only temporaries are written before the epilogue. `graph` is a rewritten `stages.graph`.
     """
-    return _reinplaced(stages, in_place)[:2]
+    return _reinplaced(stages, in_place, graph or stages.graph, bodies)[:2]
 
 
 def remaining_copies(stages: Stages) -> list[Copy]:
-    return _reinplaced(stages, in_place=all(access.group == at for at, access in enumerate(stages.accesses)))[2]
+    apart = all(access.group == position for position, access in enumerate(stages.accesses))
+    return _reinplaced(stages, apart, stages.graph, bodies=True)[2]
+
+
+_plain_write_backs = plain_write_backs

@@ -14,7 +14,7 @@ import torch
 from torchpure._torch import OpOverload
 from torchpure._torch.operators import fast_callable
 from torchpure.ir.graph import Graph, Node
-from torchpure.passes.reinplace import rewriter
+from torchpure.passes.reinplace import placement
 from torchpure.passes.symbols import bind_symbols
 from torchpure.runtime.execution import Function, plain_function
 from torchpure.stages import Stages
@@ -43,7 +43,7 @@ def as_traced(stages: Stages) -> Function | None:
     """
     trace = stages.trace
     written = [access.handle.layout for access in stages.accesses if access.first_write >= 0]
-    if not written or sum(map(rewriter.size_of, written)) < rewriter.LARGE:
+    if not written or sum(map(placement.size_of, written)) < placement.LARGE:
         return None
     if stages.tracer.assume_branches or stages.tracer.autograd or stages.passes.decompositions or trace.rebound:
         return None

@@ -18,6 +18,8 @@ from torchpure.passes.reinplace.wrappers import is_custom_write, updated_operand
 from torchpure.purify.places import Place
 
 aten = torch.ops.aten
+Pairs = list[tuple[Value, Value]]
+"""Operands, each with the result that is an update of it."""
 
 
 class Home(NamedTuple):
@@ -42,8 +44,8 @@ def is_join(node: Node) -> bool:
 class Homes:
     """A home is a wish: the last consumer's. The rewriter checks what it does about it."""
 
-    def __init__(self, graph: Graph, writes: Mapping[int, int], eager: Eager) -> None:
-        self.eager = eager
+    def __init__(self, graph: Graph, writes: Mapping[int, int], eager: Eager, bodies: Mapping[Node, Pairs]) -> None:
+        self.eager, self.bodies = eager, bodies
         self.of: dict[Value, Home] = {}
         self.delivers: dict[Value, Value] = {}
         """For a value that is copied to its home as it is: the operand of the scatter or join that it turns into."""
@@ -71,7 +73,7 @@ class Homes:
             for piece, part in zip(node.args[0], regions.pieces_of(place, node)):
                 self._deliver(piece, Home(owner, part))
         else:
-            for operand, result in form.pairs if form else updated_operands(node):
+            for operand, result in form.pairs if form else self.bodies.get(node) or updated_operands(node):
                 if (result in self.of or is_custom_write(node)) and fits(operand, result):
                     self.of.setdefault(operand, self._own(result))
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchpure._torch import operators
-from torchpure.ir.graph import Node, Number, Value
+from torchpure.ir.graph import Node, Value
 from torchpure.ops.facts import facts_of
 
 aten = torch.ops.aten
@@ -45,9 +44,13 @@ def call_custom_write(node: Node, kwargs: dict[str, Any], emit: Emit) -> None:
         if f"{prefix}_size" not in kwargs:
             return base
         shape, strides, offset = (kwargs[f"{prefix}_{part}"] for part in ("size", "stride", "storage_offset"))
-        start = emit(operator.add, (emit(aten.sym_storage_offset.default, (base,), Number(0)), offset), Number(offset))
-        result = Value(base.layout.reshaped(shape, strides), base.base or base)
-        return emit(aten.as_strided.default, (base, shape, strides, start), result)  # type: ignore[no-any-return]
+        # Without an offset of its own, `as_strided` starts where its operand does.
+        count, root = base.layout.count, base.base or base
+        flat = emit(aten.view.default, (base, [-1]), Value(base.layout.reshaped([count]), root))
+        rest = emit(aten.slice.Tensor, (flat, 0, offset), Value(base.layout.reshaped([count - offset]), root))
+        result = Value(base.layout.reshaped(shape, strides), root)
+        emit(aten.as_strided.default, (rest, shape, strides), result)
+        return result
 
     def written(name: str) -> Any:
         if f"_{name}_length" not in kwargs:
