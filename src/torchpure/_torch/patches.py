@@ -5,6 +5,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -14,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
 
 from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
 
@@ -42,12 +45,13 @@ _MISSING = object()
 _BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
-_TO_DLPACK = torch.utils.dlpack.to_dlpack
+_REDUCE = torch.Tensor.__reduce_ex__
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
     "torch.nn.attention.flex_attention",
     "torch.distributed._functional_collectives",  # These then wait at once, and make no subclass that waits later.
 )
+_originals: list[tuple[Any, str, Any]] = []
 _assigned: dict[tuple[type, str], Any] = {}
 """Methods given to custom Functions while our properties are in the way."""
 
@@ -138,38 +142,44 @@ def _saving(original: Callable[..., None], entering: bool) -> Callable[..., None
     return switch
 
 
-def _set(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    operands, listener = (tensor, *args), _recording()
-    _BASE.set_(*(operands if listener is None else listener.swap(operands)), **kwargs)
+def _redirect(owner: Any, name: str, ours: Callable[..., Any], binding: Any = None) -> tuple[Any, str, Any]:
+    """`ours` takes the listener first, and serves the calls that a recording thread makes."""
+    original = getattr(owner, name)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        listener = _recording()
+        return original(*args, **kwargs) if listener is None else ours(listener, *args, **kwargs)
+
+    replacement.__name__ = name
+    return owner, name, replacement if binding is None else binding(replacement)
+
+
+def _set(listener: Listener, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    _BASE.set_(*listener.swap((tensor, *args)), **kwargs)
     return tensor
 
 
-def _facades_for(cls: type) -> Any:
-    listener = _recording()
-    return None if listener is None or issubclass(cls, FakeTensor | FunctionalTensor) else listener.twins.facades
+def _as_subclass(listener: Listener, tensor: torch.Tensor, cls: type) -> Any:
+    return listener.twins.facades.as_subclass(tensor, cls)
 
 
-def _as_subclass(tensor: torch.Tensor, cls: type) -> Any:
-    facades = _facades_for(cls)
-    return _BASE.as_subclass(tensor, cls) if facades is None else facades.as_subclass(tensor, cls)
-
-
-def _make_subclass(cls: type, data: torch.Tensor, require_grad: bool = False, **options: Any) -> Any:
-    facades = _facades_for(cls)
-    if facades is None:
+def _make_subclass(listener: Listener, cls: type, data: Any, require_grad: bool = False, **options: Any) -> Any:
+    if issubclass(cls, FakeTensor | FunctionalTensor):
         return _BASE._make_subclass(cls, data, require_grad, **options)
-    return facades.make_subclass(data, cls, require_grad)
+    return listener.twins.facades.make_subclass(data, cls, require_grad)
 
 
-def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    facades = _facades_for(cls)
-    if facades is None:
-        return _BASE.__new__(cls, *args, **kwargs)
-    return facades.construct(lambda *given: _BASE.__new__(torch.Tensor, *given, **kwargs), args, cls)
+def _new(listener: Listener, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return listener.twins.facades.dress(_BASE.__new__(torch.Tensor, *listener.swap(args), **kwargs), cls)
 
 
-def _to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _TO_DLPACK(data, *args, **kwargs) if _recording() is None else data.__dlpack__()
+def _to_dlpack(listener: Listener, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return data.__dlpack__()
+
+
+def _reduce(listener: Listener, tensor: torch.Tensor, protocol: int) -> Any:
+    """A plain tensor would not ask any mode."""
+    return listener.swap(tensor).__reduce_ex__(protocol) if type(tensor) is torch.Tensor else _REDUCE(tensor, protocol)
 
 
 class _Generator:
@@ -182,31 +192,40 @@ class _Generator:
         return lambda *args: listener.use_generator(name, member, args)
 
 
-_REPLACEMENTS: list[tuple[Any, str, Any]] = [
-    *_flag_replacements(torch.compiler.is_compiling, _announces_itself),
-    *_flag_replacements(torch.compiler.is_exporting, _announces_itself),
-    *_flag_replacements(torch.compiler.is_dynamo_compiling, _stands_for_dynamo),
-    (torch.random, "default_generator", _Generator()),
-    (torch.Tensor, "set_", _set),
-    (torch.Tensor, "as_subclass", _as_subclass),
-    (torch.Tensor, "_make_subclass", staticmethod(_make_subclass)),
-    (torch.Tensor, "__new__", staticmethod(_new)),
-    (torch.utils.dlpack, "to_dlpack", _to_dlpack),
-    (torch, "to_dlpack", _to_dlpack),
-    (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
-    (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),
-    (Function, "apply", classmethod(apply)),
-    (FunctionMeta, "forward", _method_property("forward", _forward)),
-    (FunctionMeta, "setup_context", _method_property("setup_context", _setup_context)),
-]
-_originals: list[tuple[Any, str, Any]] = []
+@cache
+def _replacements() -> list[tuple[Any, str, Any]]:
+    # Dynamo notes which objects these are when it is imported, and a fake mode would import it during a capture.
+    from torch._dynamo import eval_frame
+
+    cond = import_module("torch._higher_order_ops.cond")
+    validate = cond.validate_subgraph_args_types
+    return [
+        *_flag_replacements(torch.compiler.is_compiling, _announces_itself),
+        *_flag_replacements(torch.compiler.is_exporting, _announces_itself),
+        *_flag_replacements(torch.compiler.is_dynamo_compiling, _stands_for_dynamo),
+        # Dynamo would have flattened the operands before they reach the operator.
+        _redirect(cond, "validate_subgraph_args_types", lambda _, operands: validate(tree_leaves(operands))),
+        # A compiled function runs as plain Python, and `fullgraph=True` does not count that against it.
+        _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
+        _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
+        _redirect(torch.utils.dlpack, "to_dlpack", _to_dlpack),
+        _redirect(torch, "to_dlpack", _to_dlpack),
+        _redirect(torch.Tensor, "__reduce_ex__", _reduce),
+        _redirect(torch.Tensor, "set_", _set),
+        _redirect(torch.Tensor, "as_subclass", _as_subclass),
+        _redirect(torch.Tensor, "_make_subclass", _make_subclass, staticmethod),
+        _redirect(torch.Tensor, "__new__", _new, staticmethod),
+        (torch.random, "default_generator", _Generator()),
+        (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
+        (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),
+        (Function, "apply", classmethod(apply)),
+        (FunctionMeta, "forward", _method_property("forward", _forward)),
+        (FunctionMeta, "setup_context", _method_property("setup_context", _setup_context)),
+    ]
 
 
 def _install() -> None:
-    # Dynamo notes which objects these are when it is imported, and a fake mode imports it.
-    import torch._dynamo  # noqa: F401
-
-    for owner, name, replacement in _REPLACEMENTS:
+    for owner, name, replacement in _replacements():
         original = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _MISSING)
         _originals.append((owner, name, original))
         setattr(owner, name, replacement)

@@ -65,6 +65,11 @@ def storage_identity(storage: torch.UntypedStorage) -> Hashable:
     return identity
 
 
+def is_missing_data(error: RuntimeError) -> bool:
+    """Whether C++ tried to read a tensor that has no data."""
+    return any(words in str(error) for words in ("Cannot access data pointer", "data is not allocated yet"))
+
+
 def has_own_dispatch(kind: type) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 

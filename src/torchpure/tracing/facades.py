@@ -6,7 +6,7 @@ class without data, which is swapped for a stand-in on the way to each operator,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -87,21 +87,18 @@ class Facades:
 
     def as_subclass(self, tensor: torch.Tensor, kind: type) -> torch.Tensor:
         with no_function_modes():
-            return self._dress(torch.ops.aten.alias.default(self.recorder.swap(tensor)), kind)
+            return self.dress(torch.ops.aten.alias.default(self.recorder.swap(tensor)), kind)
 
     def make_subclass(self, tensor: torch.Tensor, kind: type, requires_grad: bool) -> torch.Tensor:
         with tensors.no_subclass_functions():
             data = self.recorder.swap(tensor)
             if kind is torch.nn.Parameter:
                 return torch.nn.Parameter(data, requires_grad)
-            made = self._dress(data.detach(), kind)
+            made = self.dress(data.detach(), kind)
             return made.requires_grad_() if requires_grad else made
 
-    def construct(self, make: Callable[..., torch.Tensor], args: tuple[Any, ...], kind: type) -> torch.Tensor:
-        """As `kind(*args)`. `make` does the same for a plain tensor."""
-        return self._dress(make(*self.recorder.swap(args)), kind)
-
-    def _dress(self, standin: Any, kind: type) -> torch.Tensor:
+    def dress(self, standin: Any, kind: type) -> torch.Tensor:
+        """Gives a new stand-in this class, as far as user code can tell."""
         if is_ordinary(kind):
             return standin  # type: ignore[no-any-return]
         if is_wrapper(kind) and not tensors.can_be_flattened(kind):

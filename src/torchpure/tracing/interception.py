@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from torchpure._torch import HigherOrderOperator, dispatch, tensors
 from torchpure.ir.graph import map_nest
-from torchpure.tracing import aliases, gradient_events, higher_order, indexing, special_functions
+from torchpure.tracing import aliases, gradient_events, higher_order, indexing
 from torchpure.tracing.recorder import Recorder
-from torchpure.tracing.standin import OWN_METHODS, StandIn
+from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
+from torchpure.tracing.standin import DATA_REMEDIES, OWN_METHODS, StandIn
 from torchpure.tracing.structure import ATOMS
 from torchpure.tracing.subclasses import is_wrapper
 
@@ -45,14 +46,20 @@ class Interceptor(TorchFunctionMode):
             foreign = foreign or recorder.trace.has_subclasses
         recorder.autocast = dispatch.autocast_keys()
         handler = _HANDLERS.get(function)
-        if handler is not None:
-            result = handler(self, function, swapped, named)
-        elif named.get("requires_grad"):
-            result = _make_leaf(self, function, swapped, named)
-        elif foreign or dispatch.count_dispatch_modes() > 1:
-            result = self.run(function, swapped, named)
-        else:
-            result = function(*swapped, **named)
+        try:
+            if handler is not None:
+                result = handler(self, function, swapped, named)
+            elif kwargs and kwargs.get("requires_grad"):
+                result = _make_leaf(self, function, swapped, named)
+            elif foreign or dispatch.count_dispatch_modes() > 1:
+                result = self.run(function, swapped, named)
+            else:
+                result = function(*swapped, **named)
+        except RuntimeError as error:
+            if not tensors.is_missing_data(error):
+                raise
+            cause = f"`{getattr(function, '__name__', function)}` needs the data of a tensor, and a capture has none."
+            result = recorder.without_trace(function, swapped, named, cause, DATA_REMEDIES)
         return self.originals.get(id(result), result)
 
     def _subclass_first(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,7 +82,7 @@ class Interceptor(TorchFunctionMode):
             result = function(*args, **kwargs)
         return self.originals.get(id(result), result)
 
-    def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls a function whose arguments are swapped already, and may be of any kind."""
         if isinstance(function, HigherOrderOperator):
             with self:
@@ -235,8 +242,10 @@ def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) 
     return mode.run(function, args, kwargs)
 
 
-def _answered_by(rule: Callable[..., Any]) -> Handler:
-    return _plain_only(lambda mode, function, args, kwargs: rule(*args, **kwargs))
+def _with_recorder(handler: Callable[..., Any]) -> Handler:
+    return lambda mode, function, args, kwargs: handler(
+        mode.recorder, lambda *given, **named: mode.run(function, given, named), args, kwargs
+    )
 
 
 def _getter(name: str) -> Any:
@@ -257,8 +266,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
     **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
-    **dict.fromkeys([torch.equal, Tensor.equal], _answered_by(special_functions.equal)),
-    **dict.fromkeys([torch.allclose, Tensor.allclose], _answered_by(special_functions.allclose)),
+    **{function: _with_recorder(handler) for function, handler in SPECIAL_FUNCTIONS.items()},
     dispatch.set_grad_enabled: _set_grad_enabled,
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),

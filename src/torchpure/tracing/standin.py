@@ -15,6 +15,8 @@ from torchpure.tracing.trace import Handle
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
+DATA_REMEDIES = "Use torch operators, wrap this code in a torch.library.custom_op, or use torchpure.functionalize."
+
 
 class StandIn(Shell):
     handle: Handle | None
@@ -36,7 +38,7 @@ class StandIn(Shell):
             (self, *args),
             kwargs,
             f"`{name}` needs the data of a {self.dtype} tensor of shape {tuple(self.shape)}, and a capture has none.",
-            "Use torch operators, wrap this code in a torch.library.custom_op, or use torchpure.functionalize.",
+            DATA_REMEDIES,
         )
 
     def numpy(self, *, force: bool = False) -> Any:

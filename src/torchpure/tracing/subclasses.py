@@ -151,7 +151,7 @@ def frozen(context: Any) -> Any:
 def unflattenable(name: str, kind: type) -> tuple[str, str]:
     return (
         f"{name} is a {kind.__name__}, a subclass with __torch_dispatch__ that cannot be flattened.",
-        f"Keep its data in inner tensors, and implement __tensor_flatten__ and __tensor_unflatten__ on {kind.__name__}.",
+        "Keep its data in inner tensors, and implement __tensor_flatten__ and __tensor_unflatten__ on the class.",
     )
 
 
