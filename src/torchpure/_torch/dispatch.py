@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
@@ -23,9 +22,8 @@ _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey
 _MODES = DispatchKeySet(DispatchKey.Python) | DispatchKeySet(DispatchKey.PythonTLSSnapshot)
 _INFERENCE_INCLUDED = DispatchKeySet(DispatchKey.BackendSelect)
 _ORDINARY_INCLUDED = _INFERENCE_INCLUDED.add(DispatchKey.ADInplaceOrView)
-_EVERY_AUTOCAST = reduce(
-    DispatchKeySet.add, [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")], _AUTOCAST
-)
+with _C._ForceDispatchKeyGuard(_ORDINARY_INCLUDED, DispatchKeySet(DispatchKey.Undefined)), _C._DisableAutocast():
+    _EVERY_AUTOCAST = _C._dispatch_tls_local_exclude_set()  # `DispatchKey` does not list them all.
 
 autocast_is_on = _C._is_any_autocast_enabled
 no_autocast = _C._DisableAutocast

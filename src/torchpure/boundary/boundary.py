@@ -16,7 +16,7 @@ from torchpure.boundary.overlap import OverlapGuard, Reaches
 from torchpure.boundary.settings import SettingsGuard
 from torchpure.boundary.sizes import SizeGuard
 from torchpure.boundary.state import State
-from torchpure.boundary.strides import Restriding, other_orders, result_strides
+from torchpure.boundary.strides import Restriding, in_orders, other_orders, restriding_for
 from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
@@ -158,9 +158,8 @@ class Boundary:
         orders = other_orders(self.trace.inputs, parts) if self.plain and not transforms_are_active() else {}
         if not orders:
             return None
-        self._check_layouts(Restriding(orders, {}).for_graph(parts), numbers)
-        strides = result_strides(self.recording, self.overlap.accesses, parts, list(orders))
-        return None if strides is None else Restriding(orders, strides)
+        self._check_layouts(in_orders(parts, orders), numbers)
+        return restriding_for(self.recording, self.overlap.accesses, parts, orders)
 
     def _check_types(self, tensors: list[torch.Tensor]) -> None:
         for given, tensor in zip(self.recording.inputs, tensors):
@@ -199,7 +198,7 @@ class Boundary:
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""
         if entry.restriding is not None:
-            results = entry.restriding.for_caller(results)
+            results = entry.restriding.for_caller(results, entry.tensors)
         if known is None and self._only_returns:
             return self.recording.result.build(iter(results), entry.tensors)
         known = [] if known is None else known

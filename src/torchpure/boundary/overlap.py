@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from torchpure._torch import tensors
+from torchpure.boundary.concrete import Concrete
 from torchpure.errors import GuardError
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
@@ -52,20 +53,27 @@ class OverlapGuard:
             if (noted.offset_matters or noted.grown_from is not None) and tensor.storage_offset() != handle.offset:
                 raise mismatch(name, f"storage offset {handle.offset}", tensor.storage_offset())
             if access.around is not None:
-                first = tensor.storage_offset() + access.around.offset - handle.offset
-                needed, capacity = (first + access.around.layout.count) * tensor.dtype.itemsize, storage_of(tensor)[2]
+                first, count = self._around(parts, index)
+                needed, capacity = (first + count) * tensor.dtype.itemsize, storage_of(tensor)[2]
                 if first < 0 or (capacity is not None and capacity < needed):
                     raise mismatch(name, "a storage that holds the elements around it that the program uses", "less")
                 if noted.grown_from is not None and capacity != noted.grown_from:
                     raise mismatch(name, f"a storage of {noted.grown_from} bytes, which the program enlarges", capacity)
 
+    def _around(self, parts: Sequence[torch.Tensor], index: int) -> tuple[int, int]:
+        """The first element and the length of the memory that the program uses around an input."""
+        access, concrete = self.accesses[index], Concrete([access.handle for access in self.accesses], parts)
+        assert access.around is not None
+        shift, count = concrete([access.around.offset - access.handle.offset, access.around.layout.count])
+        return parts[index].storage_offset() + shift, count
+
     def surroundings(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's inputs of the kind "memory"."""
         found = []
         for index in self.placed:
-            if (around := self.accesses[index].around) is not None:
-                first = parts[index].storage_offset() + around.offset - self.accesses[index].handle.offset
-                found.append(parts[index].detach().as_strided(around.layout.shape, (1,), first))
+            if self.accesses[index].around is not None:
+                first, count = self._around(parts, index)
+                found.append(parts[index].detach().as_strided([count], (1,), first))
         return found
 
     def reaches_of(self, parts: Sequence[torch.Tensor]) -> Reaches | None:

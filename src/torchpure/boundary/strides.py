@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.symbols import SYMBOLIC, expression_of
+from torchpure.boundary.concrete import Concrete
 from torchpure.boundary.layouts import ORDINARY
-from torchpure.ir.graph import Value, bind, map_nest, map_variables
+from torchpure.ir.graph import Value, bind, map_variables
 from torchpure.layout.layout import Layout
 from torchpure.ops import handover
 from torchpure.ops.facts import facts_of
@@ -28,15 +28,20 @@ class Restriding(NamedTuple):
     """The order of dimensions in memory, by position."""
     results: dict[int, Sequence[Any]]
     """The strides, by position."""
+    returned: dict[int, int]
+    """The results that are such an input itself, each with that input's position."""
 
     def for_graph(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [
-            handover.in_order(part, self.inputs[at]) if at in self.inputs else part for at, part in enumerate(parts)
-        ]
+        return in_orders(parts, self.inputs)
 
-    def for_caller(self, results: Sequence[Any]) -> list[Any]:
-        strides = self.results
-        return [handover.with_strides(item, strides[at]) if at in strides else item for at, item in enumerate(results)]
+    def for_caller(self, results: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
+        changed = {at: handover.with_strides(results[at], strides) for at, strides in self.results.items()}
+        changed |= {at: tensors[position] for at, position in self.returned.items()}
+        return [changed.get(at, item) for at, item in enumerate(results)]
+
+
+def in_orders(parts: Sequence[torch.Tensor], orders: dict[int, tuple[int, ...]]) -> list[torch.Tensor]:
+    return [handover.in_order(part, orders[at]) if at in orders else part for at, part in enumerate(parts)]
 
 
 def other_orders(handles: Sequence[Handle], parts: Sequence[torch.Tensor]) -> dict[int, tuple[int, ...]]:
@@ -54,9 +59,9 @@ class _StridesMatter(Exception):
     pass
 
 
-def result_strides(
-    recording: Recording, accesses: Sequence[Access], parts: Sequence[torch.Tensor], changed: Sequence[int]
-) -> dict[int, Sequence[Any]] | None:
+def restriding_for(
+    recording: Recording, accesses: Sequence[Access], parts: Sequence[torch.Tensor], changed: dict[int, tuple[int, ...]]
+) -> Restriding | None:
     """Follows the new strides through the trace. None if they could change a value, a write or an alias."""
     trace, sharing = recording.trace, Counter(access.group for access in accesses)
     if trace.rebound or any(accesses[at].first_write >= 0 or sharing[accesses[at].group] > 1 for at in changed):
@@ -71,10 +76,14 @@ def result_strides(
     except (_StridesMatter, NeedsValues, NoShapeRule, RuntimeError, ValueError):
         return None
     handles = {at: leaf for at, leaf in enumerate(recording.leaves) if isinstance(leaf, Handle)}
-    users, moved = Counter(leaf.storage for leaf in handles.values()), {handle.storage for handle in walk.layouts}
+    inputs = {trace.inputs[position]: position for position in changed}
+    returned = {at: inputs[leaf] for at, leaf in handles.items() if leaf in inputs}
+    handles = {at: leaf for at, leaf in handles.items() if at not in returned}
+    users, moved = Counter(leaf.storage for leaf in handles.values()), {h.storage for h in (*walk.layouts, *inputs)}
     if any(storage in moved and (count > 1 or storage.space is not None) for storage, count in users.items()):
         return None
-    return {at: walk.layouts[leaf].strides for at, leaf in handles.items() if leaf in walk.layouts}
+    strides: dict[int, Sequence[Any]] = {at: walk.layouts[h].strides for at, h in handles.items() if h in walk.layouts}
+    return Restriding(changed, strides, returned)
 
 
 class _Walk:
@@ -82,27 +91,10 @@ class _Walk:
         self.readers, self.shapes = recording.trace.stride_readers, Shapes()
         self.layouts: dict[Handle, Layout] = {}
         """Those that differ from the trace's."""
-        self.sizes = {
-            expression_of(symbol): size
-            for handle, part in zip(recording.trace.inputs, parts)
-            for symbol, size in zip(handle.layout.shape, part.shape)
-            if isinstance(symbol, torch.SymInt)
-        }
-
-    def concrete(self, nest: Any) -> Any:
-        def number(symbol: Any) -> int:
-            expression = expression_of(symbol).subs(self.sizes)
-            if not expression.is_Integer:
-                raise _StridesMatter
-            return int(expression)
-
-        return map_nest(nest, SYMBOLIC, number)
+        self.concrete = Concrete(recording.trace.inputs, parts)
 
     def traced(self, value: Value) -> Layout:
-        layout = value.layout
-        return (
-            layout.reshaped(self.concrete(layout.shape), self.concrete(layout.strides)) if layout.symbolic else layout
-        )
+        return self.concrete.layout(value.layout)
 
     def note(self, handle: Handle, layout: Layout) -> None:
         if layout.has_strides_of(self.traced(handle)):

@@ -1,0 +1,81 @@
+"""One call of a functionalized function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchpure._torch import pytree, tensors
+from torchpure._torch.dispatch import (
+    no_function_modes,
+)
+from torchpure.errors import CaptureError
+from torchpure.live.recorder import LiveRecorder
+from torchpure.live.results import flatten_result
+from torchpure.passes.pipeline import Passes
+from torchpure.runtime.execution import executable
+from torchpure.runtime.training import Training
+from torchpure.tracing.history import History
+from torchpure.tracing.session import session
+from torchpure.tracing.structure import KnownObjects, Structure
+
+
+def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    twins, given = recorder.twins, {id(item) for item in (*args, *kwargs.values())}
+    roots: list[Any] = []
+    with session(recorder):
+        if recorder.transformed:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, twins.keep_twin, (args, kwargs))
+        try:
+            result = fn(*args, **kwargs)
+        except Exception:
+            recorder.compute(())  # Eager would have made the writes before the error.
+            raise
+        with no_function_modes():
+            by_history = recorder.trace.has_subclasses and recorder.grad_mode.ambient and not recorder.trace.spent
+            by_history = by_history and any(
+                lifted.tensor.requires_grad or lifted.inner_edges for lifted in twins.lifted
+            )
+            gradients = {
+                lifted: lifted.twin.grad
+                for lifted in twins.lifted
+                if lifted.gradient_was_used and lifted.tensor.is_leaf
+            }
+            structure, leaves = flatten_result(
+                recorder, (result, list(gradients.values())), given, roots if by_history else None
+            )
+            owners = [lifted.tensor for lifted in gradients]
+            if any(map(tensors.node_has_hooks, recorder.history_nodes)):
+                recorder.trace.lost_gradient = "it puts a hook on a `grad_fn`, as a module's backward hook does"
+        del result, gradients, recorder.history_nodes[:]
+        recorder.callstack.open_scopes.clear()
+        history = History(recorder, roots) if by_history else None
+    if history is None:
+        result, new_gradients = structure.build(iter(recorder.compute(leaves)), ())
+    else:
+        result, new_gradients = _call_with_history(recorder, history, structure, leaves)
+    for owner, gradient in zip(owners, new_gradients):
+        owner.grad = gradient
+    return result
+
+
+def _call_with_history(recorder: LiveRecorder, history: History, structure: Structure, leaves: list[Any]) -> Any:
+    if recorder.segments:
+        raise CaptureError(
+            "Gradients through a tensor subclass cannot be had when Python also reads a tensor's value. "
+            "Use torch.where or torch.cond for the branch, or call the function under no_grad."
+        )
+
+    def forward(known: KnownObjects) -> Any:
+        results = recorder.compute([*leaves, *history.saved_handles], gradients=False)
+        return structure.build(iter(results), known), results[len(leaves) :], ()
+
+    training = Training(history, Passes(), functools.partial(executable, compiler=None, in_place=False))
+    inputs, parts = [lifted.tensor for lifted in recorder.twins.lifted], recorder.twins.real_parts
+    result = training.call(inputs, parts, forward)
+    saved = set(map(id, history.saved))  # The backward pass is recorded on these, so they must stay stand-ins.
+    recorder.settled[:] = [reference for reference in recorder.settled if id(reference()) not in saved]
+    return result

@@ -1,0 +1,128 @@
+"""A recorder that has values: when Python needs one, it runs the trace so far and starts a new one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchpure._torch import patches, tensors
+from torchpure._torch.dispatch import (
+    Surroundings,
+    forward_mode_is_active,
+    no_autocast,
+    no_function_modes,
+    transforms_are_active,
+)
+from torchpure.ir.graph import items_in, map_nest
+from torchpure.layout.layout import Layout
+from torchpure.live.segments import run_segment
+from torchpure.ops.facts import Facts
+from torchpure.ops.inference import Shapes
+from torchpure.passes.pipeline import Passes
+from torchpure.tracing.recorder import Recorder
+from torchpure.tracing.recording import moved
+from torchpure.tracing.standin import StandIn, computed_value
+from torchpure.tracing.trace import Handle, Trace
+
+
+class LiveRecorder(Recorder):
+    live = True
+    announces_itself = False
+
+    def __init__(self, passes: Passes, top: Any) -> None:
+        super().__init__(Shapes(), top, autograd=True)
+        self.passes = passes
+        self.made = []
+        now = Surroundings.now()
+        self.outside = replace(now, function_modes=now.without_users_modes())
+        """The user's function modes act as the program is recorded, and not again."""
+        self.outer_listener = patches.current_listener()
+        self.transformed = transforms_are_active() or forward_mode_is_active()
+        self.segments = 0
+        self.settled: list[weakref.ref[StandIn]] = []
+        """The stand-ins that have been given values."""
+
+    def existed_before(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def knows_values(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    @contextmanager
+    def as_caller(self, gradients: bool) -> Iterator[None]:
+        """Under the caller's modes and transforms, from wherever in the program this is."""
+        with (
+            torch.inference_mode(self.grad_mode.ambient_inference),
+            self.outside.entered(),
+            tensors.no_subclass_functions(),
+            patches.listening(self.outer_listener),
+            no_autocast(),
+        ):
+            before = torch.is_grad_enabled()
+            with no_function_modes():
+                torch.set_grad_enabled(gradients)
+            try:
+                yield
+            finally:
+                with no_function_modes():
+                    torch.set_grad_enabled(before)
+
+    def compute(self, wanted: Sequence[Handle], gradients: bool = True) -> Sequence[Any]:
+        """Runs the trace so far and writes back. Gives each stand-in that is in use its value, and returns `wanted`."""
+        trace, twins = self.trace, self.twins
+        in_use = [standin for standin in self.standins_in_use() if standin.handle is not None]
+        given = [part for lifted in twins.lifted for part in lifted.parts if part.handle is not None]
+        for twin in given:
+            if moved(twins.first_handles[id(twin)], twin.handle):  # type: ignore[arg-type]
+                trace.rebound[twins.first_handles[id(twin)]] = twin.handle  # type: ignore[assignment]
+        parts, handles = twins.real_parts, [*wanted, *(standin.handle for standin in in_use)]
+        self.trace = Trace(shapes=trace.shapes, has_subclasses=trace.has_subclasses)
+        self.made, twins.real_parts, twins.families = [], [], {}
+        self.storages.clear()
+        self.segments += 1
+        with self.as_caller(self.grad_mode.ambient and gradients and not trace.spent):
+            results = run_segment(trace, parts, handles, self.passes)
+        for standin, value in zip(in_use, results[len(wanted) :]):
+            standin.handle, standin.computed = None, value
+            self.settled.append(weakref.ref(standin))
+        for twin in given:
+            twin.handle, twin.computed = None, twins.originals[id(twin)]
+        return results[: len(wanted)]
+
+    def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any:
+        given = items_in([args, list(kwargs.values())], torch.Tensor)
+        twins = {id(tensor): self.swap(tensor) for tensor in given}
+        gradients = torch.is_grad_enabled()
+        self.compute(())
+        values = {key: computed_value(twin) for key, twin in twins.items()}
+        args, kwargs = (map_nest(nest, torch.Tensor, lambda tensor: values[id(tensor)]) for nest in (args, kwargs))
+        with self.as_caller(gradients):
+            result = call(*args, **kwargs)
+        returned = {id(values[id(tensor)]): tensor for tensor in given}
+
+        def standin_of(value: torch.Tensor) -> torch.Tensor:
+            with no_function_modes():
+                layout, offset = Layout.of(value), value.storage_offset()
+            if id(value) in returned:
+                twins[id(returned[id(value)])].take_layout(layout, offset)
+                return returned[id(value)]
+            standin = StandIn.make(layout, offset)
+            standin.handle, standin.recorder, standin.computed = None, self, value
+            self.settled.append(weakref.ref(standin))
+            return standin
+
+        return map_nest(result, torch.Tensor, standin_of)
+
+    def needs_values(self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, operands: list[Handle]) -> Any:
+        return self.without_trace(facts.op, args, kwargs, "", "")
+
+    def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self.compute(())
+        with self.as_caller(False):
+            result = call(*(computed_value(item) if isinstance(item, StandIn) else item for item in args))
+        return result

@@ -1,0 +1,42 @@
+"""Makes one stretch of a trace pure, runs it on the caller's tensors, and writes back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchpure._torch.dispatch import (
+    forward_mode_is_active,
+    no_function_modes,
+    transforms_are_active,
+)
+from torchpure.boundary.overlap import OverlapGuard
+from torchpure.errors import CaptureError
+from torchpure.ir.interpreter import as_function
+from torchpure.passes.pipeline import Passes
+from torchpure.passes.saving import gather_saving_blocks
+from torchpure.purify.epilogue import finish
+from torchpure.purify.gradients import GradientLowering
+from torchpure.purify.lowering import Lowering
+from torchpure.purify.sharing import accesses_of
+from torchpure.tracing.trace import Trace, is_differentiable
+
+
+def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], passes: Passes) -> Sequence[Any]:
+    """Returns the value of each handle."""
+    accesses, transformed = accesses_of(trace, ()), transforms_are_active() or forward_mode_is_active()
+    with no_function_modes():
+        flags = [is_differentiable(part.dtype) if transformed else part.requires_grad for part in parts]
+    differentiable = transformed or (torch.is_grad_enabled() and (any(flags) or trace.makes_leaves))
+    if differentiable and trace.lost_gradient:
+        raise CaptureError(f"This function has no gradient here, since {trace.lost_gradient}.")
+    lowering = GradientLowering(trace, accesses, flags) if differentiable else Lowering(trace, accesses)
+    lowering.run()
+    lowered, overlap = finish(lowering, handles), OverlapGuard(accesses, ())
+    around = overlap.surroundings(parts)
+    inputs = overlap.protected(parts) if differentiable else parts
+    graph = passes.apply(lowered.graph, trace.shapes)
+    outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)
+    return as_function(lowered.epilogue)(*parts, *around, *outputs)

@@ -1,0 +1,186 @@
+"""`functionalize`: under and around other transforms and tracers, and with Python that needs values."""
+
+import numpy
+import pytest
+import torch
+from torch import func
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+
+import torchpure
+from torchpure import functionalize
+
+aten = torch.ops.aten
+REMOVALS = ["mutations", "mutations_and_views"]
+
+
+def through_views(x):
+    y = x.sin()
+    y[0].mul_(x[1])
+    y.t()[1:].add_(1)
+    y.view(-1)[::2].exp_()
+    return (y * y).sum()
+
+
+def writes_its_input(x):
+    x[1].add_(x[0])
+    x.t()[0].mul_(2)
+    return x.sum(0)
+
+
+def agrees(function, *args, remove="mutations"):
+    report = torchpure.check(function, args, candidate=functionalize(function, remove=remove))
+    assert report.ok and report.eager_error is None, report
+
+
+TRANSFORMS = {
+    "grad": lambda f: func.grad(f),
+    "vjp": lambda f: lambda x: func.vjp(f, x)[1](torch.tensor(2.0))[0],
+    "jvp": lambda f: lambda x: func.jvp(f, (x,), (torch.ones_like(x),))[1],
+    "vmap": lambda f: lambda x: func.vmap(f)(torch.stack([x, x * 2])),
+    "vmap over the last dimension": lambda f: lambda x: func.vmap(f, in_dims=2)(torch.stack([x, x * 2], 2)),
+    "per-sample gradients": lambda f: lambda x: func.vmap(func.grad(f))(torch.stack([x, x * 2])),
+    "hessian": lambda f: func.hessian(f),
+    "jacrev": lambda f: func.jacrev(f),
+    "itself": functionalize,
+}
+
+
+@pytest.mark.parametrize("remove", REMOVALS)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_inside_a_transform(name, remove):
+    transform, x = TRANSFORMS[name], torch.rand(2, 3)
+    torch.testing.assert_close(transform(functionalize(through_views, remove=remove))(x), transform(through_views)(x))
+
+
+@pytest.mark.parametrize("remove", REMOVALS)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_around_a_transform(name, remove):
+    transformed, x = TRANSFORMS[name](through_views), torch.rand(2, 3)
+    torch.testing.assert_close(functionalize(transformed, remove=remove)(x), transformed(x))
+
+
+@pytest.mark.parametrize("order", ["inside", "around"])
+def test_vmap_writes_each_sample(order):
+    ours = torch.rand(4, 2, 3)
+    theirs = ours.clone()
+    mapped = (
+        func.vmap(functionalize(writes_its_input)) if order == "inside" else functionalize(func.vmap(writes_its_input))
+    )
+    torch.testing.assert_close((mapped(ours), ours), (func.vmap(writes_its_input)(theirs), theirs))
+
+
+def test_inside_a_capture():
+    x = torch.rand(2, 3)
+    program = torchpure.capture(functionalize(writes_its_input), (x,))
+    report = torchpure.check(writes_its_input, (x,), candidate=program)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+@pytest.mark.parametrize("remove", REMOVALS)
+@pytest.mark.parametrize("function", [through_views, writes_its_input])
+def test_under_make_fx(function, remove, mode):
+    module = make_fx(functionalize(function, remove=remove), tracing_mode=mode)(torch.rand(2, 3))
+    calls = [node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    writes = [(node.target, node.args[0].op) for node in calls if node.target._schema.is_mutable]
+    assert writes == [(aten.copy_.default, "placeholder")] * (function is writes_its_input)
+    if remove == "mutations_and_views":
+        assert [node.target for node in calls if node.target.is_view] == []
+    ours = torch.rand(2, 3)
+    theirs = ours.clone()
+    torch.testing.assert_close((module(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("remove", REMOVALS)
+def test_gradients(remove):
+    agrees(through_views, torch.rand(2, 3, requires_grad=True), remove=remove)
+    agrees(writes_its_input, torch.rand(2, 3, requires_grad=True) * 1, remove=remove)
+    assert torch.autograd.gradgradcheck(
+        functionalize(through_views, remove=remove), torch.rand(2, 3, dtype=torch.float64, requires_grad=True)
+    )
+
+
+@pytest.mark.parametrize("start", [-4.0, 4.0])
+def test_python_branches_on_values(start):
+    def function(x):
+        row = x[0]
+        while row.abs().sum() > 1:
+            row.div_(2)
+        if x.sum() > 0:
+            x[1] = row.tolist()[0]
+        return x[x != 0], row
+
+    agrees(function, torch.full((2, 3), start))
+    agrees(function, torch.full((2, 3), start, requires_grad=True) * 1)
+
+
+def test_seeding_and_generators():
+    def function(x):
+        x.add_(torch.rand(3))
+        torch.manual_seed(3)
+        generator = torch.Generator().manual_seed(5)
+        first = torch.randn(3, generator=generator)
+        state = torch.get_rng_state()
+        x.mul_(torch.rand(3))
+        torch.set_rng_state(state)
+        return first, torch.rand(3), x.uniform_(generator=generator) + 1, generator.get_state()
+
+    agrees(function, torch.zeros(3))
+
+
+def test_numpy_sees_and_makes_writes():
+    def function(x):
+        x.add_(1)
+        array = x.numpy()
+        total = float(numpy.sum(array))
+        array[0] = 7
+        return x * total + torch.from_numpy(numpy.ones(3, dtype=numpy.float32))
+
+    agrees(function, torch.zeros(3))
+
+
+def test_python_state_ends_up_with_real_tensors():
+    kept, counter = [], {"calls": 0}
+
+    def function(x):
+        counter["calls"] += 1
+        y = x * counter["calls"]
+        kept.extend([y, y[0]])
+        y.add_(1)
+
+    pure = functionalize(function)
+    for _ in range(2):
+        pure(torch.ones(2, 2))
+    assert [type(tensor) for tensor in kept] == [torch.Tensor] * 4
+    kept[3].zero_()
+    assert (kept[0].tolist(), kept[2].tolist()) == ([[2, 2], [2, 2]], [[0, 0], [3, 3]])
+
+
+def test_a_module_keeps_its_state():
+    agrees(torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.ReLU(True), torch.nn.Dropout()), torch.rand(4, 3))
+
+
+def test_an_error_comes_after_the_writes_before_it():
+    def function(x):
+        x.add_(1)
+        raise KeyError("late")
+
+    x = torch.zeros(2)
+    with pytest.raises(KeyError, match="late"):
+        functionalize(function)(x)
+    assert x.tolist() == [1, 1]
+
+
+class AddIsMultiply(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        swapped = {torch.add: torch.mul, torch.mul: torch.sub, torch.Tensor.mul: torch.sub}
+        return swapped.get(function, function)(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("prepare", [functionalize, lambda f: torchpure.capture(f, (torch.ones(1),))])
+def test_the_callers_function_mode_acts_once(prepare):
+    x = torch.tensor([5.0])
+    with AddIsMultiply():
+        result = prepare(lambda x: torch.add(x, 3))(x)
+    assert result.tolist() == [15]
