@@ -40,12 +40,17 @@ class _Programs:
     def __init__(self, backend: Backend, module: torch.fx.GraphModule) -> None:
         self.backend = backend
         self.symbols = _symbols_of(module)
+        self.floats = dynamo.unwrap_floats(module.graph)
         self.function = dynamo.forward_of(_with_equal_sizes(module, self.symbols))
+        self.first_floats: dict[int, float] = {}
+        self.varying: set[int] = set()
+        """The floats that have changed. They stay in the tensors that Dynamo wraps them in, and the rest are constants."""
+        self.floats_may_vary = True
         self.programs: list[Program] = []
         self.declined = False
 
-    def run(self, *args: Any) -> Any:
-        programs = self.programs
+    def run(self, *given: Any) -> Any:
+        args, programs = self._arguments(given) if self.floats else given, self.programs
         for program in programs:
             try:
                 result = program(*args)
@@ -54,17 +59,33 @@ class _Programs:
             if program is not programs[0]:
                 self._prefer(program)
             return result
-        if not self.declined:
-            try:
-                program = self._capture(args)
-                result = program(*args)
-            except CaptureError as error:
-                warnings.warn(f"torchpure leaves one of Dynamo's graphs to eager. {error}", stacklevel=2)
-                self.declined = True
-            else:
-                self._prefer(program)
-                return result
-        return self.function(*args)
+        if self.declined:
+            return self.function(*args)
+        try:
+            program = self._capture(args)
+            result = program(*args)
+        except CaptureError as error:
+            self._retreat(error)
+        else:
+            self._prefer(program)
+            return result
+        return self.run(*given)
+
+    def _arguments(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        args = list(given)
+        for position in self.floats:
+            number = given[position].item()
+            if self.floats_may_vary and self.first_floats.setdefault(position, number) != number:
+                self.varying.add(position)
+            args[position] = given[position] if position in self.varying else number
+        return tuple(args)
+
+    def _retreat(self, error: CaptureError) -> None:
+        if self.varying:
+            self.varying, self.floats_may_vary = set(), False
+        else:
+            warnings.warn(f"torchpure leaves one of Dynamo's graphs to eager. {error}", stacklevel=3)
+            self.declined = True
 
     def _prefer(self, program: Program) -> None:
         """Makes a new list, since another thread may be going through the old one."""

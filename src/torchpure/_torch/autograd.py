@@ -1,6 +1,7 @@
 """What autograd keeps private: who holds a tensor, a node's hooks, and the inside of checkpointing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def without_dynamo(function: _Function) -> _Function:
     """A compiled function may call `backward()`, and Dynamo would then trace whatever Python that runs."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Sets aside the hooks of the blocks that the thread is in."""
+    outer = []
+    while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        outer.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(outer):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def is_held(tensor: torch.Tensor) -> bool:

@@ -21,6 +21,25 @@ def assume_equal(*places: tuple[Any, int | None]) -> None:
         torch._check(other == first)
 
 
+def unwrap_floats(graph: torch.fx.Graph) -> list[int]:
+    """Dynamo passes a float that may vary as a tensor. Lets these inputs be floats too, and returns their positions."""
+    positions = []
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        is_float = getattr(example_of(node), "dtype", None) is torch.float64
+        if wrapped and is_float and all(user.target == "item" for user in node.users):
+            positions.append(position)
+            for user in list(node.users):
+                with graph.inserting_before(user):
+                    user.replace_all_uses_with(graph.call_function(_as_float, (node,)))
+                graph.erase_node(user)
+    return positions
+
+
+def _as_float(given: Any) -> Any:
+    return given.item() if isinstance(given, torch.Tensor) else given
+
+
 def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
     """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
     module.recompile()

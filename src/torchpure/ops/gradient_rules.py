@@ -265,7 +265,9 @@ def _hooked(
     hook: Any, results: Sequence[Any], given: Any, takes_tensor: list[bool], needed: Sequence[bool]
 ) -> tuple[Any, ...]:
     """A node's hook sees one gradient for each tensor argument, and may return others."""
-    seen = tuple(result if need else None for result, is_tensor, need in zip(results, takes_tensor, needed) if is_tensor)
+    seen = tuple(
+        result if need else None for result, is_tensor, need in zip(results, takes_tensor, needed) if is_tensor
+    )
     changed = iter(hook(seen, given) or seen)
     return tuple(next(changed) if is_tensor else None for is_tensor in takes_tensor)
 

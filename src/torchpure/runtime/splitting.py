@@ -41,17 +41,15 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
             return whole(*inputs)
         if compiled is None:
             try:
-                compiled = where_sizes_allow(stages, partial(_split, stages, graph, whole, inputs, compiler), lambda: whole)
+                compiled = where_sizes_allow(
+                    stages, partial(_split, stages, graph, whole, inputs, compiler), lambda: whole
+                )
             except CaptureError as error:
                 warnings.warn(f"torchpure trains this program without its compiler. {error}", stacklevel=2)
                 compiled = whole
         return compiled(*inputs)
 
     return run
-
-
-def split(stages: Stages, pure: Any, declared: Any, example: Any, compiler: Any) -> Function:
-    return differentiable(stages, stages.for_gradients([getattr(v, "differentiable", False) for v in declared]).graph, compiler)
 
 
 def _split(outer: Stages, graph: Graph, whole: Function, example: Sequence[Any], compiler: Compiler | str) -> Function:

@@ -45,7 +45,8 @@ class Training:
     def call(self, inputs: Sequence[torch.Tensor], parts: Sequence[torch.Tensor], forward: Forward) -> Any:
         """`inputs` are the tensors that the forward pass lifted, and `parts` the plain tensors in them."""
         step = _Step(self, [inputs[position] for position in self.history.rewritten], parts, forward)
-        outputs = _Joint.apply(step, *(inputs[position] for position in self.history.targets))
+        targets = [inputs[position] for position in self.history.targets]
+        outputs = _Joint.apply(step, *targets, *(parts[position] for position in self.history.inner_targets))
         for tensor, token in zip(step.rewritten, outputs[len(outputs) - len(step.rewritten) :]):
             version = tensors.version_of(tensor)
             _Rewritten.apply(tensor, token)
@@ -64,15 +65,32 @@ class Training:
 
     def backward(self, tangents: Sequence[Any], step: _Step, saved: Sequence[torch.Tensor]) -> Sequence[Any]:
         tangents = [t if t is None or is_wrapper(type(t)) else t.resolve_conj().contiguous() for t in tangents]
-        flatten = Flattener()
-        structures = [None if tangent is None else take_apart(tangent, "", flatten) for tangent in tangents]
-        parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
-        wrapped = any(is_wrapper(type(tangent)) for tangent in tangents)
-        key = (repr(structures), *map(Layout.of, parts)) if wrapped else tuple(tangent is None for tangent in tangents)
+        key: Hashable = tuple(tangent is None for tangent in tangents)
+        parts = [tangent for tangent in tangents if tangent is not None]
+        if any(is_wrapper(type(tangent)) for tangent in parts):
+            structures, declared = _take_apart(self.history, tangents)
+            parts = [part for part, _ in declared]
+            key = (repr(structures), *(layout or Layout.of(part) for part, layout in declared))
         kept = [*step.inputs, *saved]
         if key not in self.backwards:
             self.backwards[key] = _Backward(self, tangents, kept, step.numbers)
         return self.backwards[key].run(tangents, parts, kept, step)
+
+
+def _without_history(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers keep their identity, which is the ragged size of a jagged gradient."""
+    return tensor.detach() if tensor.is_floating_point() or tensor.is_complex() else tensor
+
+
+def _take_apart(history: History, tangents: Sequence[Any]) -> tuple[list[Any], list[tuple[Any, Layout | None]]]:
+    """Each tangent's structure, and each plain tensor in them with the layout to trace it with."""
+    structures, declared = [], []
+    for index, tangent in enumerate(tangents):
+        flatten = Flattener()
+        structures.append(None if tangent is None else take_apart(tangent, "", flatten))
+        parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
+        declared += list(zip(parts, history.tangent_layouts(index, parts)))
+    return structures, declared
 
 
 def _check(history: History) -> None:
@@ -94,7 +112,9 @@ class _Step:
 
     def __init__(self, training: Training, rewritten: list[Any], parts: Sequence[Any], forward: Forward) -> None:
         self.training, self.rewritten, self.forward = training, rewritten, forward
-        self.inputs = [part.detach() if needed else None for part, needed in zip(parts, training.history.needs_input)]
+        self.inputs = [
+            _without_history(part) if needed else None for part, needed in zip(parts, training.history.needs_input)
+        ]
         """Kept by hand, since only those that the backward graph reads must stay unchanged."""
         self.versions: list[int | None] = []
         self.numbers: Sequence[Any] = ()
@@ -143,24 +163,18 @@ class _Rewritten(torch.autograd.Function):
 
 
 def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple[Tracer, Recording]:
-    roots, targets, user_code = history.roots, list(history.targets.values()), history.user_code
+    user_code, differentiate = history.user_code, history.differentiate
 
     def backward(*given: Any) -> Any:
         assert user_code is not None  # Named here, so that its side effects are noticed.
-        starts, gradients = zip(*((root, tangent) for root, tangent in zip(roots, given) if tangent is not None))
-        return torch.autograd.grad(starts, targets, gradients, retain_graph=True, allow_unused=True)
+        return differentiate(given)
 
     def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
         declared = recorder.twins.declared
         for tensor, handle in (*history.standins(), *zip(history.examples, history.input_handles)):
             declared[id(tensor)] = handle.layout, handle.offset
+        declared.update((id(part), (layout, 0)) for part, layout in _take_apart(history, given)[1] if layout)
         recorder.trace.numbers += history.symbols
-        for index, tangent in enumerate(given):
-            flatten = Flattener()
-            take_apart(tangent, "", flatten) if tangent is not None else None
-            parts = [leaf for leaf in flatten.leaves if isinstance(leaf, torch.Tensor)]
-            for part, layout in zip(parts, history.tangent_layouts(index, parts)):
-                declared.update({id(part): (layout, 0)} if layout else {})
         return leaves
 
     given = [tangent if tangent is None or is_wrapper(type(tangent)) else tangent.detach() for tangent in tangents]
@@ -185,8 +199,9 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
 class _Backward:
     def __init__(self, training: Training, tangents: list[Any], kept: list[Any], numbers: Sequence[Any]) -> None:
         history = training.history
+        kept = [None if tensor is None else _without_history(tensor) for tensor in kept]
         tracer, recording = _record(history, tangents, kept)
-        positions = {id(standin): position for position, (standin, _) in enumerate(history.standins())}
+        positions = {id(tensor): position for position, tensor in enumerate(kept)}
         positions |= {id(example): position for position, example in enumerate(history.examples)}
         first = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
         self.sources: list[Any] = [positions.get(id(part), part) for part in recording.parts[first:]]
@@ -196,7 +211,7 @@ class _Backward:
         self.function = training.prepare(Stages(tracer, recording, training.passes), example)
 
     def _inputs(self, kept: list[Any]) -> list[torch.Tensor]:
-        return [(kept[source] if isinstance(source, int) else source).detach() for source in self.sources]
+        return [_without_history(kept[source] if isinstance(source, int) else source) for source in self.sources]
 
     def run(self, tangents: list[Any], parts: list[torch.Tensor], kept: list[Any], step: _Step) -> Any:
         for source in self.sources:

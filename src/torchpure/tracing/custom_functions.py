@@ -95,7 +95,13 @@ def _run_forward(recorder: Recorder, function: Any, context: Any, args: Any, kwa
 
 
 def _attach(
-    recorder: Recorder, function: Any, context: Any, inputs: list[Handle | None], outputs: list[Any], made: set[Any], materializes: bool,
+    recorder: Recorder,
+    function: Any,
+    context: Any,
+    inputs: list[Handle | None],
+    outputs: list[Any],
+    made: set[Any],
+    materializes: bool,
 ) -> None:
     constant = {id(tensor) for tensor in recorder.swap(context.non_differentiable or ())}
     dirty = {id(tensor) for tensor in context.dirty_tensors}

@@ -48,7 +48,7 @@ def callback_for(recorder: Recorder, function: Any, *others: Any) -> tuple[Callb
     found = [slot[0].get() for slot in slots.values()]
     with no_function_modes():
         enclosed: list[Any] = [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
-    enclosed += [tensor for tensor in found if id(tensor) in getattr(recorder, "argument_ids", ()) and not is_wrapper(type(tensor))]
+    enclosed += [tensor for tensor in found if id(tensor) in recorder.argument_ids and not is_wrapper(type(tensor))]
     handles = [recorder.handle_of(tensor) for tensor in enclosed]
     return Callback(function, enclosed, overwritten_later(recorder, handles)), handles
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torchpure._torch import tensors
+from torchpure._torch import patches, tensors
 from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
@@ -18,6 +18,7 @@ from torchpure.tracing.gradient_events import parts_of
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Run
 from torchpure.tracing.standin import StandIn
+from torchpure.tracing.subclasses import rows_of, with_rows
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
 
@@ -37,12 +38,16 @@ class History:
             """The inputs whose history a write has changed. They follow the results among the roots."""
             roots = results + [lifted[position].twin for position in self.rewritten]
             self.roots = [get_gradient_edge(root) for root in roots]
+            self.root_rows = [rows_of(root) for root in roots]
             self.root_layouts = [[recorder.handle_of(part).layout for part in parts_of(root)] for root in roots]
             self.targets: dict[int, GradientEdge] = {
                 position: given.edge or get_gradient_edge(given.twin)
                 for position, given in enumerate(lifted)
                 if given.tensor.requires_grad
             }
+        edges = (given.inner_edges.get(index) for given in lifted for index in range(len(given.parts)))
+        self.inner_targets = {position: edge for position, edge in enumerate(edges) if edge is not None}
+        """The parts of subclasses that require a gradient themselves."""
         del roots[:], results[:]
         self.user_code = [*recorder.hooks, *recorder.history_nodes]
         """Not empty if Python runs during backward. That can reach any input, and the example's tensors too."""
@@ -62,6 +67,16 @@ class History:
 
     def standins(self) -> list[tuple[StandIn, Handle]]:
         return list(zip(self.inputs + self.saved, self.input_handles + self.saved_handles))
+
+    def differentiate(self, tangents: Sequence[Any]) -> Sequence[Any]:
+        """Inside a capture. No mode sees a call of `grad` on edges alone, so the tangents' twins are fetched here."""
+        recorder = patches.current_listener()
+        assert recorder is not None
+        starts = [root for root, tangent in zip(self.roots, tangents) if tangent is not None]
+        twins = [with_rows(recorder.swap(t), rows) for t, rows in zip(tangents, self.root_rows) if t is not None]
+        targets = [*self.targets.values(), *self.inner_targets.values()]
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(starts, targets, twins, retain_graph=True, allow_unused=True)
 
     def tangent_layouts(self, index: int, parts: Sequence[torch.Tensor]) -> list[Layout | None]:
         """A tangent has its root's symbolic sizes, if it is built like its root."""
