@@ -72,15 +72,18 @@ class Stages:
         return self.to_fx(self.graph)
 
 
-def fake_mode_for(recording: Recording) -> fakes.FakeTensorMode:
+def given_fake_mode(recording: Recording) -> fakes.FakeTensorMode | None:
     """The mode of the example's own fake tensors, if it has any."""
     names = [name for given in recording.inputs for name in given.part_names]
     modes = {mode: name for name, part in zip(names, recording.parts) if (mode := fakes.mode_of(part)) is not None}
     if len(modes) > 1:
         first, second, *_ = modes.values()
         raise CaptureError(f"`{first}` and `{second}` are fake tensors of two different modes. Make both in one mode.")
-    shapes = recording.trace.shapes
-    mode = next(iter(modes), None)
+    return next(iter(modes), None)
+
+
+def fake_mode_for(recording: Recording) -> fakes.FakeTensorMode:
+    mode, shapes = given_fake_mode(recording), recording.trace.shapes
     if mode is not None and (not shapes.has_symbols or mode.shape_env is shapes.environment):
         return mode
     with undisturbed():
@@ -97,20 +100,21 @@ def tracer_for(
 ) -> Tracer:
     if not callable(fn):
         raise TypeError(f"Expected a function or a module to capture, but got a {type(fn).__name__}")
+    table = {} if decompositions is None else decompositions  # Asking torch's table for its length fills it in.
     arguments = Arguments(fn, args, dict(kwargs or {}))
     if dynamic_shapes is None and any(
         leaf.layout is torch.jagged for leaf in arguments.leaves if torch.is_tensor(leaf)
     ):
         dynamic_shapes = {}  # The lengths of a jagged tensor's rows always vary.
     if dynamic_shapes is None:
-        return Tracer(fn, arguments, None, decompositions or {}, assume_branches)
+        return Tracer(fn, arguments, None, table, assume_branches)
     # These import sympy, which takes half a second.
     from torchpure.tracing.declarations import declarations_of
     from torchpure.tracing.dynamic import DynamicTracer
 
     declarations = declarations_of(fn, arguments, dynamic_shapes)
     arguments.flatten(declarations.__contains__)
-    return DynamicTracer(fn, arguments, None, decompositions or {}, assume_branches, declarations=declarations)
+    return DynamicTracer(fn, arguments, None, table, assume_branches, declarations=declarations)
 
 
 @fewer_collections()
@@ -126,7 +130,9 @@ def record(
     passes = Passes(remove, decompositions)
     tracer = tracer_for(fn, args, kwargs, dynamic_shapes, decompositions, assume_branches)
     stages = Stages(tracer, tracer.record(), passes)
-    differentiable = torch.is_grad_enabled() and any(given.tensor.requires_grad for given in stages.recording.inputs)
+    given_fake_mode(stages.recording)
+    tensors = [*(given.tensor for given in stages.recording.inputs), *stages.recording.parts]
+    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if stages.needs_history and differentiable and not stages.trace.spent:
         stages.training = stages.with_history(tracer)
     return stages

@@ -208,7 +208,7 @@ class Writer:
             f"torch.cat([{name}, {name}])",
             "torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])",
             f"Scale.apply({name})",
-            f"torch.rand_like({name})",
+            f"torch.rand_like({name}).real.mul(8).round()",
         )
 
     # Statements
@@ -233,10 +233,10 @@ class Writer:
             f"torch.add({operand} + {name}, 1, out={name})",
             f"torch.cumsum({name} + 1, 0, out={name})",
             f"{name}.cumsum_(0)",
-            f"{name}.masked_fill_({name} > 1, -2)",
+            f"{name}.masked_fill_({name}.abs() > 1, -2)",
             f"if {name}.numel(): {name}.index_fill_(0, torch.tensor([0]), 5)",
             f"if {name}.numel(): {name}[torch.tensor([-1])] = 4",
-            f"{name}.{self.pick('normal_', 'uniform_', 'bernoulli_')}()",
+            f"{name}.{self.pick('normal_', 'uniform_', 'bernoulli_')}().mul_(4).copy_({name}.real.round())",
             # Eager differentiates the items as if none read what another wrote.
             *(
                 []

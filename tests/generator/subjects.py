@@ -11,6 +11,8 @@ from torchpure.ir.verifier import verify
 
 SUBJECTS = ("capture", "strideless", "functionalize", "export")
 OTHER_SIZES = ((5, 3), (4, 7), (1, 3), (3, 1), (0, 2))
+# Eager cannot differentiate a piece of `split` whose base was written later. A program can.
+LENIENCY = "eager gives a history that autograd refuses"
 REFUSALS = (
     "puts a hook on an argument whose memory it also writes",
     "share memory that the program writes",
@@ -35,11 +37,17 @@ def _exported(function, args, dynamic_shapes):
     try:
         program = torchpure.export(function, args, dynamic_shapes=dynamic_shapes)
     except torchpure.CaptureError as error:
-        if "An ExportedProgram cannot state" in str(error):
+        if "cannot state that" in str(error):
             raise Unserved from error
         raise
     program.validate()
     return torch.no_grad()(program.module())
+
+
+def _is_lenient(report):
+    return any(LENIENCY in item.detail for item in report.differences) and all(
+        item.kind == "gradient" for item in report.differences
+    )
 
 
 def mismatch(sample, subject):
@@ -77,7 +85,7 @@ def mismatch(sample, subject):
             continue
         if sample.features.subclasses and "itself, the cand" in str(report):
             return None  # TEMP
-        if not report.ok and not any(refusal in str(report) for refusal in REFUSALS):
+        if not report.ok and not any(refusal in str(report) for refusal in REFUSALS) and not _is_lenient(report):
             return f"{subject} at sizes {sizes}: {report}\n{sample.source}"
         if not kept:
             break

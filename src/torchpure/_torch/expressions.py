@@ -112,15 +112,15 @@ def assumptions(environment: Any, known: set[str]) -> list[tuple[Any, str]]:
         for guard in environment.guards
         for frame in [lines.get(guard.expr)]
     }
-    others = [sympy.Eq(symbol, value, evaluate=False) for symbol, value in environment.replacements.items()]
+    first, others = [], [sympy.Eq(symbol, value, evaluate=False) for symbol, value in environment.replacements.items()]
     for symbol in environment.var_to_range:
         bounds = bounds_of(environment, symbol)
         if bounds.is_int:
+            first += [sympy.Ge(symbol, min(bounds.lower, 1), evaluate=False)] if bounds.lower.is_Integer else []
             others += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
             others += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-    found = (
-        dict.fromkeys([*others, *found, *deferred_assertions(environment)], "") | found
-    )  # Bounds keep off division by 0.
+    # A guard may divide by a size, so zero is ruled out before it.
+    found = dict.fromkeys([*first, *found, *others, *deferred_assertions(environment)], "") | found
     return [(condition, line) for condition, line in found.items() if set(map(str, condition.free_symbols)) <= known]
 
 
@@ -141,7 +141,9 @@ def range_constraints(environment: Any, numbers: list[Any]) -> dict[Any, Any]:
         found |= {symbol: bounds_of(environment, symbol) for symbol in expression.free_symbols}
         if as_line(expression):
             found[expression] = bound_sympy(expression, found)
-    return found | {symbol: bounds for symbol, bounds in environment.var_to_range.items() if str(symbol)[0] == "u"}
+    return found | {
+        symbol: bounds for symbol, bounds in environment.var_to_range.items() if str(symbol).startswith(("u", "zuf"))
+    }
 
 
 def factors_of(number: Any) -> tuple[int, list[Any]] | None:

@@ -80,7 +80,7 @@ def new_environment() -> Any:
 
 
 def generic_example_of(size: Size) -> float:
-    """For ranking strides. A size of 1 in the example would hide a difference, and one that depends on data is large."""
+    """For ranking strides, where a size of 1 would hide a difference. One that depends on data counts as large."""
     if isinstance(size, int):
         return size
     examples = size.node.shape_env.backed_var_to_val

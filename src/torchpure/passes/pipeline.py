@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torchpure.ir.graph import Graph
 from torchpure.ops.inference import Shapes
 from torchpure.passes.dead_code import remove_dead_code
-from torchpure.passes.decompose import Table, decompose
+from torchpure.passes.decompose import Table, decompose, has_rules
 from torchpure.passes.remove_views import remove_views
 from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.unused_calls import remove_unused_calls
@@ -27,7 +27,7 @@ class Passes:
     def simplify(self, graph: Graph, shapes: Shapes) -> Graph:
         """Leaves symbols implicit, so that further passes can run."""
         graph = remove_unused_calls(graph)
-        if self.decompositions:
+        if self.decompositions is not None and has_rules(self.decompositions):
             graph = remove_dead_code(decompose(graph, shapes, self.decompositions))
         return remove_views(graph, shapes) if self.remove == "mutations_and_views" else graph
 

@@ -18,11 +18,11 @@ aten = torch.ops.aten
 
 
 def bind_symbols(graph: Graph, shapes: Shapes) -> Graph:
-    return _Binder(graph, shapes.environment).run() if shapes.has_symbols else graph
+    return _Binder(graph, shapes.environment, None).run() if shapes.has_symbols else graph
 
 
 class _Binder:
-    def __init__(self, graph: Graph, environment: Any) -> None:
+    def __init__(self, graph: Graph, environment: Any, outer: _Binder | None) -> None:
         self.source, self.environment = graph, environment
         self.graph = Graph(constants=graph.constants, bare=graph.bare)
         self.known: dict[Any, Any] = {}
@@ -30,7 +30,8 @@ class _Binder:
         self.readable: dict[Any, tuple[Any, tuple[Any, ...], Any]] = {}
         """Expressions that one call reads off a tensor."""
         self.defined: set[Any] = set()
-        self.assertions = expressions.deferred_assertions(environment)
+        self.assertions: list[Any] = outer.assertions if outer else expressions.deferred_assertions(environment)
+        self.is_body = outer is not None
         self.origin: Origin | None = None
 
     def run(self) -> Graph:
@@ -41,6 +42,8 @@ class _Binder:
             for value in values:
                 for dim, size in enumerate(getattr(value.layout, attribute)):
                     self._offer(size, op, (value, dim))
+        if self.is_body:
+            self._assert_what_is_ready()  # No call defines a loop's carried integer.
         for node in self.source.nodes:
             self.origin = node.origin
             args, kwargs = (map_nest(nest, (*SYMBOLIC, Graph), self._argument) for nest in (node.args, node.kwargs))
@@ -108,7 +111,7 @@ class _Binder:
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, Graph):
-            return _Binder(item, self.environment).run()
+            return _Binder(item, self.environment, self).run()
         expression = expression_of(item)
         return self._compute(expression if expression.free_symbols <= self.defined else expressions.forms_of(item)[-1])
 

@@ -43,7 +43,9 @@ class GradientLowering(Lowering):
 
     def new_input(self, index: int, handle: Handle) -> Value:
         value = Value(handle.layout)
-        value.differentiable = index < len(self.wanted) and self.wanted[index]
+        if index >= len(self.trace.inputs):
+            index = next(position for position, access in enumerate(self.accesses) if access.around is handle)
+        value.differentiable = self.wanted[index] and handle.family is self.trace.inputs[index].family
         return value
 
     def needs_memory(self, storage: Storage) -> bool:
@@ -62,6 +64,12 @@ class GradientLowering(Lowering):
                 memory.logs[family] = memory.first_log(self.builder, values, own)
         return next(iter(memory.logs.values()))
 
+    def open_log(self, memory: Memory, family: Family) -> Log:
+        first = self.log_of(memory)
+        if family not in memory.logs:
+            memory.logs[family] = Log(self.builder, memory.root, self.detach(first.read(memory.root)))
+        return memory.logs[family]
+
     def read(self, handle: Handle) -> Value:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
         if memory is None:
@@ -76,9 +84,7 @@ class GradientLowering(Lowering):
 
     def write(self, handle: Handle, value: Value, tracked: bool) -> None:
         memory, family = self.memories[handle.storage], handle.family
-        first = self.log_of(memory)
-        if tracked and value.differentiable and family not in memory.logs:
-            memory.logs[family] = Log(self.builder, memory.root, self.detach(first.read(memory.root)))
+        self.open_log(memory, family) if tracked and value.differentiable else self.log_of(memory)
         for owner, log in memory.logs.items():
             if tracked and owner is family:
                 memory.write(log, handle, value)
@@ -190,11 +196,7 @@ class GradientLowering(Lowering):
     def _regrade(self, handle: Handle, value: Value) -> None:
         """Only the handle's own family sees the new history, and no value changes."""
         memory = self.memories[handle.storage]
-        if handle.family not in memory.logs:
-            memory.logs[handle.family] = Log(
-                self.builder, memory.root, self.detach(self.log_of(memory).read(memory.root))
-            )
-        memory.write(memory.logs[handle.family], handle, value)
+        memory.write(self.open_log(memory, handle.family), handle, value)
 
     def has_own_history(self, handle: Handle) -> bool:
         """Whether replaying the handle's views on its base would lose part of its gradient."""
@@ -212,6 +214,7 @@ def _packed(value: Value) -> Any:
 class PortableLowering(GradientLowering):
     """With standard operators only, for export. What those cannot say makes the backward pass fail."""
 
+    portable = True
     on_copies = call_on_copies
 
     def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool]) -> None:

@@ -16,7 +16,7 @@ from torchpure.purify import regions, views, writes
 from torchpure.purify.log import Log
 from torchpure.purify.memory import Memory
 from torchpure.purify.sharing import Access
-from torchpure.tracing.trace import Call, Handle, Storage, Trace
+from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace
 
 aten = torch.ops.aten
 
@@ -25,6 +25,8 @@ class Lowering:
     """Ignores gradients. `GradientLowering` fills in the methods that differ."""
 
     gradients = False
+    portable = False
+    """Whether the graph may hold standard operators only."""
     on_copies: Any = call_on_copies
 
     def __init__(self, trace: Trace, accesses: list[Access]) -> None:
@@ -93,6 +95,10 @@ class Lowering:
         if not memory.logs:
             memory.logs[None] = memory.first_log(self.builder, self.values, [])
         return memory.logs[None]
+
+    def open_log(self, memory: Memory, family: Family) -> Log:
+        """The log in which this family's writes keep their history."""
+        return self.log_of(memory)
 
     def read(self, handle: Handle) -> Value:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]

@@ -73,6 +73,9 @@ def _find_surroundings(access: Access) -> None:
     stop = stop if grown_from is None else min(stop, grown_from // size)
     layout = own.layout.reshaped([max(stop - first, 0)])
     access.around = Handle.new(layout, first, Storage(storage.space, storage.address))
+    if storage.facts.written:
+        # Once a view is written, autograd takes all its gradients from its base. Until then it drops those outside.
+        access.around.family = own.family
 
 
 def _find_reads(trace: Trace, accesses: dict[Storage, Access], read_at_end: Sequence[Handle]) -> None:

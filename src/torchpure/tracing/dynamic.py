@@ -70,10 +70,10 @@ class Symbols:
                 raise ValueError(f"dynamic_shapes names dimension {dim!r} of `{name}`, which has {tensor.dim()}")
             if isinstance(shape[dim], int):
                 shape[dim] = self._size(f"{name}.shape[{dim % tensor.dim()}]", declared, tensor.shape[dim])
-        for part, path, own in inner_sizes(tensor, name, shape, lambda path, n: self._size(path, Dim.AUTO, n)):
+        for part, path, own in inner_sizes(tensor, name, shape, lambda path, n: self._size(path, Dim.AUTO, n, True)):
             yield id(part), (Layout.of(part).reshaped(own, self._strides(part, own, path)), part.storage_offset())
 
-    def _size(self, name: str, declared: Any, example: int) -> Size:
+    def _size(self, name: str, declared: Any, example: int, may_be_zero: bool = False) -> Size:
         hint = kind_of_hint(declared)
         if hint == "STATIC" or (hint == "AUTO" and example < GENERIC and not self.small_auto):
             return example
@@ -91,7 +91,9 @@ class Symbols:
         key = name if hint else declared.__name__
         if key not in self.sizes:
             traced = max(example, GENERIC) if self.enlarge else example
-            symbol = self.environment.new_size("size", traced, max(low, GENERIC), high, may_be_zero=example == 0)
+            may_be_zero |= example == 0
+            low = max(low, 0 if may_be_zero else 1)
+            symbol = self.environment.new_size("size", traced, max(low, GENERIC), high, may_be_zero)
             self.sizes[key] = Declared(name, symbol, example, low, hint != "AUTO")
         if (first := self.sizes[key]).example != example:
             raise CaptureError(
@@ -153,9 +155,8 @@ class DynamicTracer(Tracer):
         if any(example_of(declared.size) != declared.example for declared in symbols.sizes.values()):
             for condition, line in expressions.assumptions(environment, set(map(str, examples))):
                 if not condition.xreplace(examples):
-                    raise CaptureError(
-                        f"A dynamic size is 0 or 1 in the example, where {condition} fails.{line} Give a larger example."
-                    )
+                    cause = f"A dynamic size is 0 or 1 in the example, where {condition} fails."
+                    raise CaptureError(f"{cause}{line} Give a larger example.")
         return recording
 
 
@@ -185,13 +186,12 @@ def _admit_small_sizes(tracer: Tracer, recording: Recording, symbols: Symbols) -
         symbol = _symbol(declared)
         if environment.var_to_range[symbol].lower > GENERIC:
             continue
-        for size in reversed(range(max(declared.low, min(declared.example, 1)), GENERIC)):
+        for size in reversed(range(declared.low, GENERIC)):
             reason = None if symbol in environment.replacements else why_not_served(tracer, recording, {symbol: size})
             if reason is not None and declared.example <= size:
-                raise CaptureError(
-                    f"{located(f'{declared.name} is {declared.example} in the example, but at that size {reason[0]}.', reason[1])}\n"
-                    f"Declare it as Dim.STATIC, or give a larger example and declare Dim(..., min={size + 1})."
-                )
+                cause = f"{declared.name} is {declared.example} in the example, but at that size {reason[0]}."
+                remedy = f"Declare it as Dim.STATIC, or give a larger example and declare Dim(..., min={size + 1})."
+                raise CaptureError(f"{located(cause, reason[1])}\n{remedy}")
             if reason is not None:
                 break
             environment.smallest[symbol] = size

@@ -120,6 +120,6 @@ def _decline(run: Run, names: list[str]) -> CaptureError:
     listed = ", ".join(f"`{name}`" for name in list(dict.fromkeys(names))[:5])
     return run.decline(
         f"The program changes {listed} in Python, and a graph cannot do that again on each call.",
-        "Keep such state in a buffer, call the function once before capturing if this is a first-call setup, "
-        "or use torchpure.functionalize.",
+        "Keep such state in a buffer, call the function once before capturing if this is a first-call setup "
+        "(for an optimizer, run one step first), or use torchpure.functionalize.",
     )

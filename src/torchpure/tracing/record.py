@@ -12,6 +12,7 @@ import torch
 from torchpure._torch.dispatch import undisturbed
 from torchpure.ops.inference import Shapes
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.cleared_gradients import cleared_gradients
 from torchpure.tracing.collector import fewer_collections
 from torchpure.tracing.fingerprint import Fingerprints
 from torchpure.tracing.grad_mode import NeedsAutograd
@@ -38,6 +39,7 @@ class Tracer:
     def record(self) -> Recording:
         leaves = self.arguments.leaves
         recording = self._settled(leaves)
+        recording.cleared_gradients = cleared_gradients(recording, lambda: self._settled(leaves))
         if not recording.identical or recording.trace.rebound:
             return recording
         # One tensor is passed twice, or is state too. A program that does not care serves distinct tensors as well.

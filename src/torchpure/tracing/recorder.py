@@ -12,6 +12,7 @@ import torch
 
 from torchpure._torch import OpOverload, patches
 from torchpure._torch.dispatch import DispatchMode, inside_composite, undisturbed
+from torchpure._torch.fakes import fake_mode_is_active
 from torchpure._torch.operators import backend_settings, has_autocast_rule
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, bind, map_nest, map_variables
@@ -157,6 +158,8 @@ class Recorder(DispatchMode):
         for kind in types:
             if kind is not StandIn and is_wrapper(kind):
                 return self._desugar(op, args, kwargs)
+        if self.trace.has_subclasses and StandIn not in types and fake_mode_is_active():
+            return op(*args, **kwargs)  # A subclass works out a shape for itself, as DTensor does.
         special = SPECIAL_CALLS.get(op)
         if special is not None:
             return special(self, op, args, kwargs)

@@ -75,6 +75,8 @@ class Recording:
     """Inputs of the trace that were one object, which the program may have noticed."""
     setup: list[Change] = field(default_factory=list)
     """A lazy initialisation, which the first call applies."""
+    cleared_gradients: set[int] = field(default_factory=set)
+    """Inputs whose earlier `.grad` the program discards, so that it may be a tensor or None."""
     backward: Any = None
 
 
@@ -162,6 +164,7 @@ class Run:
             raise self.decline(f"`{flatten.cyclic}` contains itself, so it cannot be rebuilt.", "Return its tensors.")
         recording.leaves = [self._handle_of(leaf) for leaf in flatten.leaves]
         recording.leaf_names = flatten.names
+        flatten.leaves.clear()  # The flattener is in a cycle, and whatever is alive counts as saved for backward.
         for position, lifted in enumerate(twins.lifted):
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)
