@@ -67,7 +67,10 @@ def _recording() -> Listener | None:
 
 
 def _announces_itself() -> bool:
-    return _thread.listener is not None and _thread.listener.announces_itself
+    """Optimizers take a path with other roundings when they believe that they are compiled."""
+    if _thread.listener is None or not _thread.listener.announces_itself:
+        return False
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith("torch.optim.")
 
 
 def _stands_for_dynamo() -> bool:
@@ -130,7 +133,9 @@ def _setup_context(function: type) -> Any:
 def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo knows a custom Function's `apply` by that name."""
     original, listener = _APPLY.__get__(None, function), _thread.listener
-    return original(*args, **kwargs) if listener is None else listener.apply_function(function, original, args, kwargs)
+    if listener is None:
+        return original(*args, **kwargs)
+    return listener.twins.show(listener.apply_function(function, original, args, kwargs))
 
 
 def _saving(original: Callable[..., None], entering: bool) -> Callable[..., None]:

@@ -159,6 +159,11 @@ def take_apart(tensor: torch.Tensor, name: str, flatten: Flattener, around: tupl
     """Adds the plain tensors inside a tensor to the flattener's leaves."""
     kind: Any = type(tensor)
     if not is_wrapper(kind):
+        if around and tensors.has_own_functions(kind):
+            raise CaptureError(
+                f"A {kind.__name__}, which has its own __torch_function__, lies inside a wrapper subclass as "
+                f"`{name}`.\nWrap a plain tensor, or another wrapper subclass."
+            )
         return flatten.leaf(tensor, name)
     title = f"`{name}`" if name and not name.startswith(".") else "A tensor"
     if not tensors.can_be_flattened(kind):
@@ -199,7 +204,7 @@ def inner_sizes(
                 sizes[dim] = new_size(f"{structure.name}.shape[{dim}]", size)
             elif inner.dim() == 1:
                 sizes[dim] = shape[0] + (size - example[0])  # Offsets or lengths.
-            elif size == example[dim + 1]:
+            elif example[dim + 1 : dim + 2] == [size]:
                 sizes[dim] = shape[dim + 1]
         yield inner, structure.name, sizes
 

@@ -108,6 +108,10 @@ class Twins:
             return slice(self.swap(value.start), self.swap(value.stop), value.step)
         return value
 
+    def show(self, result: Any) -> Any:
+        """Undoes `swap`, for a result that goes back to user code."""
+        return tuple(map(self.show, result)) if type(result) is tuple else self.shown.get(id(result), result)
+
     def is_traced(self, tensor: torch.Tensor) -> bool:
         kind = type(tensor)
         if isinstance(tensor, StandIn):

@@ -1,0 +1,218 @@
+"""Stand-ins that escape, captures beside other threads, and memory that a capture must give back."""
+
+import contextlib
+import copy
+import gc
+import io
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.compiler import is_compiling
+from torch.utils.dlpack import to_dlpack
+
+import torchpure
+from tests.subclass_kinds import Metres, Tagged, pair, ramp
+
+ESCAPES = {
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "ufunc": np.sin,
+    "data_ptr": lambda x: x.data_ptr(),
+    "pickle": pickle.dumps,
+    "save": lambda x: torch.save(x, io.BytesIO()),
+    "from_dlpack": np.from_dlpack,
+    "to_dlpack": lambda x: torch.utils.dlpack.to_dlpack(x),
+}
+
+
+def leak(make):
+    """Through an attribute of a lock-like object, where no capture looks for side effects."""
+    box = threading.local()
+
+    def fn(x):
+        box.kept = make(x + 1)
+        return x
+
+    torchpure.capture(fn, (ramp(3),))
+    return box.kept
+
+
+@pytest.mark.parametrize("of", [lambda x: x, lambda x: x + 1, lambda x: x.as_subclass(Tagged)])
+@pytest.mark.parametrize("name", ESCAPES)
+def test_data_cannot_be_had_during_a_capture(name, of):
+    with pytest.raises(torchpure.CaptureError, match=r"(?s)needs the data.*test_safety.py.*functionalize"):
+        torchpure.capture(lambda x: ESCAPES[name](of(x)), (ramp(3),))
+
+
+def test_functionalize_has_the_data():
+    pickled, array = torchpure.functionalize(lambda x: (pickle.dumps(x.mul_(2)), (x + 1).numpy()))(ramp(2))
+    assert (pickle.loads(pickled).tolist(), array.tolist()) == ([2, 4], [3, 5])
+
+
+def test_no_null_pointer_reaches_code_that_no_mode_sees():
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torchpure.capture(lambda x: to_dlpack(x + 1), (ramp(3),))
+
+
+@pytest.mark.parametrize("use", [torch.sin, torch.Tensor.tolist, lambda x: x.numpy(), pickle.dumps, copy.deepcopy])
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x.as_subclass(Metres)])
+def test_a_stand_in_that_outlives_its_capture(make, use):
+    with pytest.raises(RuntimeError, match=r"outside its capture|not supported for tensor subclasses"):
+        use(leak(make))
+
+
+def test_a_stand_in_from_an_earlier_capture():
+    kept = leak(lambda x: x)
+    assert repr(kept) == "StandIn(shape=(3,), dtype=torch.float32, device='cpu')"
+    with pytest.raises(torchpure.CaptureError, match="outside its capture"):
+        torchpure.capture(lambda x: x + kept, (ramp(3),))
+
+
+@contextlib.contextmanager
+def capture_in_progress(module):
+    """Another thread stays in the middle of a capture of the module for as long as the block runs."""
+    started, finish = threading.Event(), threading.Event()
+
+    def fn(x):
+        result = module(x)
+        started.set()
+        assert finish.wait(120)
+        return result.relu_()
+
+    with ThreadPoolExecutor(1) as pool:
+        captured = pool.submit(torchpure.capture, fn, (ramp(2, 3),))
+        try:
+            assert started.wait(120)
+            yield
+        finally:
+            finish.set()
+        program = captured.result()
+    torch.testing.assert_close(program(-ramp(2, 3)), module(-ramp(2, 3)).relu())
+
+
+def doubling():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 5
+
+    return Double
+
+
+def test_eager_code_beside_a_capture():
+    module = torch.nn.Linear(3, 3)
+    expected = module(ramp(2, 3))
+    with capture_in_progress(module):
+        assert not (is_compiling() or torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling())
+        torch.testing.assert_close(module(ramp(2, 3)), expected)
+        assert (
+            type(Tagged([1.0]).as_subclass(Metres)) is Metres
+            and type(torch.nn.Parameter(ramp(1))) is torch.nn.Parameter
+        )
+        assert torch.empty(0).set_(ramp(2)).tolist() == torch.from_dlpack(torch.to_dlpack(ramp(2))).tolist() == [1, 2]
+        assert torch.manual_seed(3) is torch.default_generator
+        function, x = doubling(), ramp(2).requires_grad_()
+        function.forward = staticmethod(lambda context, x: x * 3)
+        result = function.apply(x)
+    result.sum().backward()
+    assert (result.tolist(), x.grad.tolist(), function.apply(x).tolist()) == ([3, 6], [5, 5], [3, 6])
+
+
+def test_dynamo_beside_a_capture():
+    function, graphs = doubling(), []
+
+    def fn(x):
+        return function.apply(x).as_subclass(Tagged) + is_compiling() + torch.compiler.is_dynamo_compiling()
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return module
+
+    with capture_in_progress(torch.nn.Linear(3, 3)):
+        assert torch.compile(fn, backend=backend, fullgraph=True)(ramp(2)).tolist() == [4, 6]
+    assert len(graphs) == 1
+
+
+def test_a_flag_imported_earlier_is_set_in_the_capture_only():
+    assert torchpure.capture(lambda: is_compiling(), ())() is True
+    assert is_compiling() is False
+
+
+def test_torch_is_left_as_it_was():
+    owners = torch.Tensor, torch.autograd.Function, type(torch.autograd.Function), torch.random, torch.compiler
+    torchpure.capture(torch.sin, (ramp(2),))
+    before, code = [dict(vars(owner)) for owner in owners], is_compiling.__code__
+    with pytest.raises(ZeroDivisionError):
+        torchpure.capture(lambda x: 1 / 0, (ramp(2),))
+    assert [dict(vars(owner)) for owner in owners] == before and is_compiling.__code__ is code
+    assert "torchpure" not in code.co_filename and Tagged([1.0]).tolist() == torch.Tensor([1.0]).tolist()
+
+
+def test_captures_in_several_threads():
+    shared, barrier = torch.nn.Linear(4, 4), threading.Barrier(4, timeout=120)
+
+    def work(size):
+        def fn(x):
+            y = shared(x)
+            barrier.wait()  # All four are inside their captures at once.
+            y[0].mul_(size)
+            return y
+
+        entry = torchpure.capture if size % 2 else lambda fn, args: torchpure.export(fn, args).module()
+        return entry(fn, (ramp(size, 4),))(ramp(size, 4))
+
+    with ThreadPoolExecutor(4) as pool:
+        results = dict(zip(range(2, 6), pool.map(work, range(2, 6))))
+    for size, result in results.items():
+        expected = shared(ramp(size, 4))
+        torch.testing.assert_close(result, torch.cat([expected[:1] * size, expected[1:]]))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("entry", [torchpure.capture, lambda fn, args: torchpure.functionalize(fn)])
+def test_a_compiled_function_is_traced_through(entry, fullgraph):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(lambda x: x.mul_(2) + 1, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
+    given = ramp(3)
+    assert entry(lambda x: compiled(x) * 2, (ramp(3),))(given).tolist() == [6, 10, 14]
+    assert given.tolist() == [2, 4, 6] and not graphs
+    assert compiled(ramp(3)).tolist() == [3, 5, 7] and len(graphs) == 1
+
+
+def test_a_program_keeps_no_stand_in_and_frees_its_module():
+    module = torch.nn.Linear(3, 3)
+    reference = weakref.ref(module.weight)
+    torchpure.capture(module, (ramp(2, 3),))(ramp(2, 3))
+    torchpure.export(module, (ramp(2, 3),))
+    torchpure.functionalize(module)(ramp(2, 3))
+    del module
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_thousand_captures_leak_nothing():
+    def fn(x, y):
+        x[0].add_(1)
+        return x.as_subclass(Tagged) * 2, y.t()
+
+    def live_objects(captures):
+        for index in range(captures):
+            given = ramp(2, 3), pair(2, 3)
+            program = torchpure.capture(fn, given)
+            (program if index % 10 == 1 else torchpure.functionalize(fn) if index % 10 == 2 else fn)(*given)
+        del program, given
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = live_objects(100)
+    assert live_objects(1000) - before < 100
