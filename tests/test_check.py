@@ -65,6 +65,7 @@ WRONG = {
     "dtype": (torch.clone, lambda x: x.double(), matrix, ("value", "result")),
     "nan": (torch.clone, lambda x: x * torch.nan, matrix, ("value", "result")),
     "number": (lambda x: (x, 1), lambda x: (x, 2), matrix, ("value", "result.1")),
+    "named constant": (lambda x: x.dtype, lambda x: torch.int8, matrix, ("value", "result")),
     "float": (lambda x: 1.0, lambda x: 1.1, matrix, ("value", "result")),
     "container": (lambda x: [x], lambda x: (x,), matrix, ("value", "result")),
     "extra result": (lambda x: [x], lambda x: [x, 1], matrix, ("value", "result.1")),
@@ -331,7 +332,15 @@ def test_a_bound_method_of_a_tensor():
     assert torch.equal(x, matrix())
 
 
+def test_marks_that_dynamo_leaves_are_no_state():
+    model = Counter()
+    model.total.note = "gives the tensor a dictionary"
+    assert found(model, (matrix(),), torch.compile(model, backend="aot_eager")) == set()
+
+
 def test_wrong_use():
+    with pytest.raises(ValueError, match="weight belongs to a lazy module"):
+        torchpure.check(torch.nn.LazyLinear(2), (matrix(),))
     with pytest.raises(TypeError, match=r"write \(x,\)"):
         torchpure.check(torch.neg, matrix())
     with pytest.raises(TypeError, match=r"pass its `.module\(\)`"):

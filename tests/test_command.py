@@ -202,14 +202,27 @@ def test_ordinary_files_need_no_trust(export):
     succeeds("check", "in.pt2")
 
 
-def test_output_is_whole_or_absent(monkeypatch):
-    def save_half(program, file):
-        file.write(b"PK")
-        raise OSError(28, "No space left on device")
+def test_a_saved_program_that_writes_a_parameter():
+    model = torch.nn.Embedding(3, 2, max_norm=0.1)
+    Path("in.pt2").write_bytes(saved_bytes(model, (torch.tensor([1]),), export=torchpure.export))
+    succeeds("check", "in.pt2")
+    succeeds("check", "in.pt2", "--candidate", "export")
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("candidate", ["inductor", "torch.compile"])
+def test_compiled_candidates(candidate):
+    succeeds("check", "model.py:make", "--candidate", candidate)
+
+
+def test_output_is_whole_or_absent():
+    pytest.importorskip("resource")
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    script = f"from torchpure.command import main; {limited}; main()"
     Path("out.pt2").write_text("old")
-    monkeypatch.setattr(torch.export, "save", save_half)
-    assert "No space left" in one_line(run("export", "model.py:make", "-o", "out.pt2"))
+    command = [sys.executable, "-B", "-c", script, "export", "model.py:make", "-o", "out.pt2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and result.stderr.endswith("out.pt2 cannot be written: File too large\n")
     assert Path("out.pt2").read_text() == "old" and not list(Path().glob(".torchpure*"))
 
 
@@ -241,6 +254,7 @@ def test_a_traceback_on_request():
     ("path", "encode"),
     [
         ("a folder/my model.v2.py", lambda text: text.encode()),
+        ("UPPER.PY", lambda text: text.replace("\n", "\r").encode()),
         ("bom.py", lambda text: text.encode("utf-8-sig")),
         ("crlf.py", lambda text: text.replace("\n", "\r\n").encode()),
         ("copy.py", lambda text: f"# coding: latin-1\n{text}".encode("latin-1")),
@@ -380,8 +394,18 @@ def rename_buffer(parts):
     )
 
 
+def with_recipe(overload):
+    arguments = {"filename": "marker", "shared": True, "size": 1}
+    recipe = {"op": "aten.from_file.default", "arguments": arguments, "written": [], "windows": []}
+    return first_node(
+        f"torch.ops.torchpure.call_on_copies.{overload}",
+        recipe={"as_string": json.dumps(recipe)},
+        operands={"as_tensors": []},
+        numbers={"as_ints": []},
+    )
+
+
 FILE = {"filename": {"as_string": "marker"}, "shared": {"as_bool": True}, "size": {"as_int": 1}}
-RECIPE = {"op": "aten.from_file.default", "arguments": {"filename": "marker", "shared": True, "size": 1}}
 CODE = {
     "example inputs": lambda parts: parts.update({SAMPLES: torch_saved(Marker())}),
     "legacy weights": lambda parts: parts.update({"data/weights/model.pt": torch_saved(Marker())}),
@@ -399,12 +423,8 @@ CODE = {
         {"default_factory_module": "marking", "default_factory_name": "x", "dict_context": []},
     ),
     "operator on files": first_node("torch.ops.aten.from_file.default", **FILE),
-    "operator in a recipe": first_node(
-        "torch.ops.torchpure.call_on_copies.default",
-        recipe={"as_string": json.dumps(RECIPE | {"written": [], "windows": []})},
-        operands={"as_tensors": []},
-        numbers={"as_ints": []},
-    ),
+    "operator in a recipe": with_recipe("default"),
+    "operator in a random recipe": with_recipe("random"),
     "function as an operator": first_node("torch.save", obj={"as_int": 1}, f={"as_string": "marker"}),
 }
 

@@ -130,6 +130,12 @@ def test_the_page_counts_what_is_still_copied():
     assert total and f"A call copies {in_bytes(total)}" in Page(program).html
 
 
+def test_writes_inside_a_branch():
+    program = torchpure.capture(with_regions, example())
+    assert "aten.add_.Tensor(cache, x)  # writes cache" in program.describe("trace")
+    assert "|cache 48 B|" in Page(program).row(f"|{place(with_regions, 1)}")
+
+
 def test_inputs_and_subclasses_that_share_memory():
     base = torch.zeros(6)
     page = Page(torchpure.capture(lambda a, b: a.a + b, (TwoTensor(base[:4], torch.zeros(4)), base[2:])))

@@ -12,7 +12,7 @@ import typer
 
 import torchpure
 from torchpure.inspection.check import KINDS
-from torchpure.inspection.job import Job, Status
+from torchpure.inspection.job import Job, Status, save_program
 from torchpure.inspection.page import document
 from torchpure.inspection.subjects import Subject, in_one_line
 
@@ -86,7 +86,7 @@ def show(
     progress: Progress = None,
     debug: Debug = False,
 ) -> None:
-    """Print the pure graph, or save a page that shows it beside the source."""
+    """Print the pure graph, or save it as a page."""
     job = Job(progress, debug, output)
     subject = job.open(source, trust, imports)
     with job.step("Capturing"):
@@ -114,7 +114,7 @@ def check(
     progress: Progress = None,
     debug: Debug = False,
 ) -> None:
-    """Compare with eager: values, inputs, state, aliasing, strides, gradients and the random stream."""
+    """Compare with eager in all that a caller can observe."""
     job = Job(progress, debug)
     subject = job.open(source, trust, imports)
     ignored: list[Any] = ignore or []
@@ -124,7 +124,7 @@ def check(
         run = _candidate_for(subject, candidate, remove)
     if candidate is Candidate.export:
         ignored += ["aliasing", "strides", "gradient"]  # An ExportedProgram promises none of these.
-    with job.step("Running eager and the candidate"):
+    with job.step("Running eager and the candidate"), torch.set_grad_enabled(candidate is not Candidate.export):
         report = torchpure.check(
             subject.model, subject.args, subject.kwargs, candidate=run, ignore=ignored, rtol=rtol, atol=atol
         )
@@ -158,12 +158,7 @@ def export(
     else:
         with job.step("Exporting"):
             program = _exported(subject, remove)
-
-        def save(path: Path) -> None:
-            with path.open("wb") as file:  # Given a path, torch aborts the process when the disk is full.
-                torch.export.save(program, file)
-
-        job.write(output, save)
+        job.write(output, lambda path: save_program(program, path))
 
 
 def _captured(subject: Subject, remove: Remove) -> torchpure.Program:

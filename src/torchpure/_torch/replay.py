@@ -18,6 +18,11 @@ def as_kind(kind: type, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if kind is torch.Tensor else torch.Tensor._make_subclass(kind, tensor)
 
 
+def is_compiler_mark(attribute: object) -> bool:
+    """Dynamo leaves notes on the tensors and modules that it compiles."""
+    return isinstance(attribute, str) and attribute.startswith("_dynamo_")
+
+
 def saved_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [dict(getattr(tensor, name) or {}) for name in _HOOK_TABLES]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Tolerance(NamedTuple):
         return torch.isclose(_widened(candidate), _widened(eager), relative, absolute, equal_nan=True)
 
 
+_SINGLETONS = (type, enum.Enum, torch.dtype, torch.layout, torch.memory_format)
 _DEFAULT_TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
     torch.bfloat16: (1.6e-2, 1e-5),
@@ -102,11 +104,16 @@ def _compare(eager: Any, candidate: Any, tolerance: Tolerance) -> str | None:
                 return None
         elif hasattr(eager, "__array_interface__") and eager.dtype.kind in "fc":
             eager, candidate = torch.tensor(eager.copy()), torch.tensor(candidate.copy())
-        elif type(eager).__eq__ is object.__eq__ or same_constant(eager, candidate):
-            return None  # Objects that can only be told apart by identity are made anew by each run.
+        elif _has_no_equality(type(eager)) or same_constant(eager, candidate):
+            return None
     if isinstance(eager, torch.Tensor) and isinstance(candidate, torch.Tensor):
         return _compare_tensors(eager, candidate, tolerance)
     return f"eager gives {_show(eager)}, the candidate {_show(candidate)}"
+
+
+def _has_no_equality(kind: type) -> bool:
+    """Each run makes such an object anew, and nothing can be said about it. Classes and the like are not made anew."""
+    return not any("__eq__" in vars(base) for base in kind.__mro__[:-1]) and not issubclass(kind, _SINGLETONS)
 
 
 def _show(value: Any) -> str:

@@ -170,9 +170,9 @@ class Copies:
             return copy
         if history_of(tensor) != "none":
             source = self._detached(tensor).requires_grad_()
-            copy = _WithHistory.apply(source, [copy])
-            self.sources[id(copy)] = source
-            return copy  # type: ignore[no-any-return]
+            computed: torch.Tensor = _WithHistory.apply(source, [copy])  # type: ignore[no-untyped-call]
+            self.sources[id(computed)] = source
+            return computed
         copy.requires_grad_()
         on_gradient, on_accumulation = tensors.hooks_of(tensor)
         for hook in on_gradient:

@@ -1,6 +1,7 @@
 """One run of the command: its steps, its output, and how it ends."""
 
 import importlib
+import io
 import os
 import sys
 import tempfile
@@ -9,8 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 import typer
 
 from torchpure.errors import CaptureError
@@ -90,6 +92,28 @@ class Job:
                         path.replace(target.with_name(path.name))
             except OSError as error:
                 raise BadInput(f"{output} cannot be written: {error.strerror}") from error
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failed write to itself, because torch's writer answers one by aborting the process."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data)
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+
+def save_program(program: torch.export.ExportedProgram, path: Path) -> None:
+    with _PatientFile(path, "w") as file:
+        torch.export.save(program, file)
+    if file.error is not None:
+        raise file.error
 
 
 def split_source(source: str) -> tuple[Path, str | None]:

@@ -66,7 +66,9 @@ class Listing:
         self.lines.append(Line(depth, f"def {name}("))
         for index, variable in enumerate(graph.inputs):
             wanted, comment = inputs[index] if inputs else ("operand", "")
-            declared = self._declare(variable, self._namer.fresh(wanted))
+            # In a trace, a body's inputs are the very tensors that its caller passes.
+            known = self.names.get(variable) if isinstance(variable, Value) else None
+            declared = self._declare(variable, known or self._namer.fresh(wanted))
             self.lines.append(Line(depth + 1, f"{declared},", printable(comment)))
         self.lines.append(Line(depth, "):"))
         for value, tensor in graph.constants.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import linecache
+import os
 import re
 import secrets
 from collections import defaultdict
@@ -14,7 +15,7 @@ from torchpure.inspection.listing import Line, printable
 from torchpure.inspection.storages import SharedMemory, Storages, View, coverage
 from torchpure.inspection.text import place_of, pure_listing, title_of, trace_listing, with_sources
 from torchpure.ir.origin import Frame
-from torchpure.runtime.inplace import Copy, remaining_copies
+from torchpure.runtime.inplace import remaining_copies
 from torchpure.stages import Stages
 
 CHUNK = 200
@@ -54,7 +55,7 @@ class _Page:
         self.stages = stages
         self.pure, self.trace = pure_listing(stages), trace_listing(stages)
         self.storages = Storages(stages, self.trace)
-        self.copies: dict[Frame | None, list[Copy]] = defaultdict(list)
+        self.copies = defaultdict(list)
         for copy in remaining_copies(stages):
             self.copies[self.trace.frame_of(copy.origin)].append(copy)
         self.writes: dict[Frame | None, dict[str, list[int]]] = defaultdict(dict)
@@ -104,16 +105,17 @@ class _Page:
             files[frame.filename].setdefault(frame.line, frame)
         in_graph = {line.frame for line in self.pure.lines}
         for filename, frames in files.items():
-            yield f'<p class="file" title="{_text(filename)}">{_text(place_of(Frame(filename, 0, ""))[:-2])}</p>'
+            yield f'<p class="file" title="{_text(filename)}">{_text(os.path.basename(filename))}</p>'
             source, last = linecache.getlines(filename), None
             for number in _lines_to_show(source, frames.values()):
                 if last is not None and number != last + 1:
                     yield '<p class="idle">   ⋮</p>'
-                last, frame = number, frames.get(number)
+                last = number
                 code = _text(source[number - 1].rstrip().expandtabs(4)) if number <= len(source) else ""
-                if frame is None:
+                if number not in frames:
                     yield f'<p class="idle">{number:4} {code}</p>'
                     continue
+                frame = frames[number]
                 anchor = self.anchors[frame]
                 code = f'<a href="#{anchor}-calls">{code}</a>' if frame in in_graph else code
                 yield f'<p id="{anchor}"><i>{number:4}</i> {code}{self._marks(frame)}</p>'

@@ -66,6 +66,8 @@ class Sandbox:
         self._placed: dict[tuple[int, Any], Any] = {}
 
     def _protect(self, name: str, tensor: torch.Tensor, in_place: bool) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} belongs to a lazy module, whose first call cannot be undone. Call it once first.")
         if has_memory(tensor):
             memory = self.memories.setdefault(storage_key(tensor), Memory(name, tensor))
             if in_place:
@@ -105,7 +107,10 @@ class Sandbox:
 
     def assignments(self, by_candidate: bool) -> list[Change]:
         changes = self.state.changes() + (self.own.changes() if by_candidate and self.own_is_state else [])
-        return [c for c in changes if self._placed.get((id(c.holder), c.key), self) is not c.value]
+        made = (
+            change for change in changes if self._placed.get((id(change.holder), change.key), self) is not change.value
+        )
+        return [change for change in made if not replay.is_compiler_mark(change.key)]
 
     def _restore(self) -> None:
         self._placed.clear()

@@ -32,7 +32,11 @@ def from_saved(path: Path, trust: bool) -> Subject:
         # torch turns guards, and the names and keys in them, into Python source.
         model = program.module(check_guards=trust)
         model.validate_inputs = trust  # type: ignore[assignment]
-        subject = Subject(model, *program.example_inputs, _dynamic_shapes(program))
+        # Autograd forbids the loaded graph's writes to leaves, and the file turns every example input into one.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, program.example_inputs)
+        for name in program.graph_signature.parameters_to_mutate.values():
+            model.get_parameter(name).requires_grad_(False)
+        subject = Subject(model, args, kwargs, _dynamic_shapes(program))
     if subject.dynamic_shapes is not None and archive.has_guard_code(program) and not trust:
         subject.dynamic_shapes = None
         subject.caveat = "Sizes are fixed at the example's: the file limits them with code, which only --trust runs."
@@ -82,7 +86,7 @@ def _dynamic_shapes(program: ExportedProgram) -> Any:
     """The sizes that vary in the saved program, or None if none does."""
     dims: dict[Any, Any] = {}
 
-    def dim_of(size: torch.SymInt) -> Any:
+    def dim_of(size: Any) -> Any:
         symbol = expression_of(size)
         if symbol not in dims and symbol.is_Symbol and (bounds := program.range_constraints.get(symbol)):
             most = int(bounds.upper) if bounds.upper.is_Integer else None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from torchpure._torch import OpOverload
 from torchpure.inspection.listing import Listing
+from torchpure.ir.graph import Graph, items_in
 from torchpure.ir.origin import Frame
 from torchpure.layout.windows import Window
 from torchpure.stages import Stages
-from torchpure.tracing.trace import Handle
+from torchpure.tracing.trace import Call, Handle
 
 
 @dataclass
@@ -43,6 +45,15 @@ def size_of(window: Window) -> int:
     return int(window.layout.count) * window.layout.dtype.itemsize
 
 
+def calls_of(trace: Graph) -> Iterator[Call]:
+    """In order, with the bodies of branches and loops."""
+    for call in trace.nodes:
+        for body in () if isinstance(call.op, OpOverload) else items_in(call.args, Graph):
+            yield from calls_of(body)
+        if isinstance(call, Call):
+            yield call
+
+
 class Storages:
     """Sizes are the example's."""
 
@@ -57,12 +68,12 @@ class Storages:
         for handle, given in zip(stages.trace.inputs, stages.signature.inputs):
             self._add(handle, given.name, None, is_input=True)
             self._memory_of(handle).escapes = True
-        for call in stages.trace.nodes:
+        for call in calls_of(stages.trace):
             frame = listing.frame_of(call.origin)
             for handle in call.results:
                 if isinstance(handle, Handle):
-                    self._add(handle, listing.names[handle], frame)
-            for handle in call.written:
+                    self._add(handle, listing.names.get(handle, "tensor"), frame)
+            for handle in call.written if isinstance(call.op, OpOverload) else ():
                 view = self._add(handle, listing.names.get(handle, "tensor"), frame)
                 view.written = True
                 self.writes.setdefault((frame, self._memory_of(handle).name), []).append(size_of(view.window))

@@ -22,18 +22,16 @@ class Streams:
         if (numpy_random := sys.modules.get("numpy.random")) is not None:
             self.resets.append(partial(numpy_random.set_state, numpy_random.get_state()))
         for device in devices:
-            if hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
-                self._add(f"the generator of {device}", partial(module.get_rng_state, device), module, device)
+            module: Any = getattr(torch, device.type, None)
+            if hasattr(module, "get_rng_state"):
+                self.readers[f"the generator of {device}"] = partial(module.get_rng_state, device)
+                self.resets.append(partial(module.set_rng_state, module.get_rng_state(device), device))
         for name, value in objects:
             if isinstance(value, torch.Generator):
                 self.readers[name] = value.get_state
                 self.resets.append(partial(value.set_state, value.get_state()))
             elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
                 self.resets.append(partial(value.setstate, value.getstate()))
-
-    def _add(self, name: str, read: Callable[[], torch.Tensor], module: Any, device: torch.device) -> None:
-        self.readers[name] = read
-        self.resets.append(partial(module.set_rng_state, read(), device))
 
     def positions(self) -> dict[str, torch.Tensor]:
         """Of torch's streams. Python's and NumPy's are only rewound."""

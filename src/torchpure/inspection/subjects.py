@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -82,8 +83,9 @@ def _import(path: Path) -> ModuleType:
         if getattr(known, "__file__", None) == str(path):
             return known
         name += "_factory"  # A file called `copy.py` must not replace Python's.
-    specification = importlib.util.spec_from_file_location(name, path)
-    assert specification is not None and specification.loader is not None
+    loader = SourceFileLoader(name, str(path))
+    specification = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert specification is not None
     module = sys.modules[name] = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(module)
+    loader.exec_module(module)
     return module

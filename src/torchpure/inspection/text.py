@@ -15,6 +15,8 @@ from torchpure.stages import Stages
 from torchpure.tracing.trace import Call, Handle
 
 Stage = Literal["pure", "trace"]
+_GENERATED = "<eval_with_key>"
+"""How fx names a GraphModule's code, whose lines would only repeat ours."""
 
 
 def describe(stages: Stages, stage: Stage = "pure") -> str:
@@ -24,6 +26,7 @@ def describe(stages: Stages, stage: Stage = "pure") -> str:
     return "\n".join(
         "    " * line.depth + "  ".join(filter(None, (line.code, line.comment and f"# {line.comment}")))
         for line in with_sources(listing.lines)
+        if line.code or not line.comment.startswith(_GENERATED)
     )
 
 

@@ -18,9 +18,11 @@ import torch
 
 from torchpure._torch import OpOverload, archive
 
-_NAMESPACES = frozenset({"aten", "prims", "quantized_decomposed", "torchpure"})
+_NAMESPACES = frozenset({"aten", "prims", "quantized_decomposed"})
 _READS_FILES = "from_file"
-_CALL_ON_COPIES = "torch.ops.torchpure.call_on_copies.default"
+_CALLS_ON_COPIES = re.compile(r"torch\.ops\.torchpure\.call_on_copies\.[a-z]+")
+"""These run the operator that their recipe names."""
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _REGION_PREFIX = "torch.ops.higher_order."
 _REGIONS = re.compile(
     "associative_scan|auto_functionalized|auto_functionalized_v2|cond|flex_attention|invoke_subgraph|map_impl|"
@@ -61,7 +63,7 @@ def vet(record: Any, field: str = "") -> None:
             vet(key, "fqn")
             vet(item, field)
     elif not isinstance(record, int | float | None):
-        has_recipe = isinstance(record, archive.SavedNode) and record.target == _CALL_ON_COPIES
+        has_recipe = isinstance(record, archive.SavedNode) and _CALLS_ON_COPIES.fullmatch(record.target)
         for name, member in archive.members_of(record):
             if not (has_recipe and name == "target"):
                 vet(member, name)
@@ -86,17 +88,21 @@ def _is_operator(text: str) -> bool:
     if text.startswith(_REGION_PREFIX):
         return bool(_REGIONS.fullmatch(text.removeprefix(_REGION_PREFIX)))
     match = re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", text)
-    if match is None or match[1] not in _NAMESPACES or match[2] == _READS_FILES or text == _CALL_ON_COPIES:
+    if match is None or match[1] not in _NAMESPACES or match[2] == _READS_FILES:
         return False
     op = getattr(getattr(getattr(torch.ops, match[1]), match[2], None), match[3], None)
     return isinstance(op, OpOverload) and archive.has_kernel(op)
 
 
 def _is_recipe(text: str) -> bool:
-    names: list[str] = []
-    recipe = json.loads(text, object_hook=lambda item: names.extend([item["torch"]] if "torch" in item else ()) or item)
-    constants = (isinstance(vars(torch).get(name), torch.dtype | torch.layout | torch.memory_format) for name in names)
-    return all(constants) and _is_operator(f"torch.ops.{recipe['op']}")
+    def holds_only_constants(item: Any) -> bool:
+        if isinstance(item, dict) and "torch" in item and not isinstance(vars(torch).get(item["torch"]), _NAMED):
+            return False
+        parts = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        return all(map(holds_only_constants, parts))
+
+    recipe = json.loads(text)
+    return holds_only_constants(recipe) and _is_operator(f"torch.ops.{recipe['op']}")
 
 
 @lru_cache(maxsize=1024)
