@@ -111,6 +111,12 @@ def sweeps(x):
             x[row] -= x[row - 1]
 
 
+def into_outs(x):
+    torch.add(x[0], x[1], out=x[2])
+    torch.mm(x[:2, :3], x[:3], out=x[4:6])
+    torch.cumsum(x[0], 0, out=x[3])
+
+
 def listed(x):
     torch._foreach_add_([x[0], x[1], x[3]], 2)
 
@@ -159,6 +165,12 @@ def test_writes_to_a_temporary_allocate_only_that(function):
     x = torch.randn(6, 8)
     agrees(outer, x)
     assert allocations(torchpure.capture(outer, (x,)), x) == [x.nbytes]
+
+
+def test_outs_allocate_nothing():
+    x = torch.randn(6, 8)
+    agrees(into_outs, x)
+    assert allocations(torchpure.capture(into_outs, (x,), remove="mutations_and_views"), x) == []
 
 
 def test_dead_temporaries_are_used_again():
@@ -247,6 +259,7 @@ def _statement(chance):
             f"kept.append({source} + 1); {target}.copy_(kept[-1])",
             f"{target}.copy_(torch.cat([{source}[:1], {source}[1:] + 1]))",
             f"bump({target}, 1.0)",
+            f"torch.maximum({source} + 1, y[:1, :1] + 0, out={target})",
         ]
     )
 

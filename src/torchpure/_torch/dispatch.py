@@ -32,6 +32,7 @@ no_dispatch = _C._DisableTorchDispatch
 transforms_are_active = _C._are_functorch_transforms_active
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_batched = _functorch.is_batchedtensor
+outlived_its_transform = _functorch.is_dead_tensor_wrapper
 set_grad_enabled = _C._set_grad_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
 count_function_modes = _C._len_torch_function_stack

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,16 +28,21 @@ from torchpure.tracing.trace import is_differentiable
 REMEMBERED = 8
 
 
-class Verdict(NamedTuple):
+def _never(*parts: torch.Tensor) -> bool:
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
     """What the guards made of one kind of call. A call that is like it needs only those that depend on addresses."""
 
-    same_settings: Callable[[], bool]
-    like_arguments: Likeness
-    like_state: Likeness
-    numbers: list[Any]
     wanted: tuple[bool, ...] | None
     restriding: Restriding | None
-    reaches: Reaches | None
+    reaches: Reaches | None = None
+    same_settings: Callable[[], bool] = _never
+    like_arguments: Likeness = _never
+    like_state: Likeness = _never
+    numbers: Sequence[Any] = ()
 
 
 class Entry:
@@ -76,7 +82,8 @@ class Boundary:
         self.verdicts: tuple[Verdict, ...] = ()
         self.lock = threading.RLock()
         self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
-        self._follows_addresses = bool(recording.identical or self.overlap.placed or self.overlap.written)
+        self._has_places = bool(recording.identical or self.overlap.placed)
+        self._follows_addresses = self._has_places or bool(self.overlap.written)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
@@ -100,16 +107,20 @@ class Boundary:
         if not self.plain:
             parts = self._parts_of(parts)
             given, state = parts[: self.count], parts[self.count :]
-        for same_settings, like_arguments, like_state, known, wanted, restriding, reaches in self.verdicts:  # noqa: B007
-            if like_arguments(*given) and same_settings() and known == numbers and like_state(*state):
-                if self.plain and has_no_tracers():
+        for verdict in self.verdicts if has_no_tracers() else ():
+            if verdict.like_arguments(*given) and verdict.same_settings() and verdict.numbers == numbers:
+                if not state or verdict.like_state(*state):
                     break
         else:
-            wanted, restriding, reaches = self._judge(entry.tensors, parts, numbers)
-        entry.wanted, entry.restriding, entry.apart = wanted, restriding, True
+            verdict = self._judge(entry.tensors, parts, numbers)
+        entry.wanted, entry.restriding, entry.apart = verdict.wanted, verdict.restriding, True
         if self._follows_addresses:
-            numbers = self._check_addresses(entry, parts, reaches) + numbers
-        entry.parts = parts = parts if restriding is None else restriding.for_graph(parts)
+            if self._has_places:
+                numbers = self._check_places(parts) + numbers
+            entry.apart = self.overlap.check(parts, verdict.reaches)
+            if verdict.wanted is not None and not (transforms_are_active() or forward_mode_is_active()):
+                self.overlap.check_gradients(parts)
+        entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
         return entry
 
@@ -119,9 +130,7 @@ class Boundary:
             given.structure.gather(tensor, leaves)
         return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def _judge(
-        self, tensors: list[torch.Tensor], parts: list[torch.Tensor], numbers: list[Any]
-    ) -> tuple[tuple[bool, ...] | None, Restriding | None, Reaches | None]:
+    def _judge(self, tensors: list[torch.Tensor], parts: list[torch.Tensor], numbers: list[Any]) -> Verdict:
         """Runs the guards on all but addresses, and remembers a call that passes."""
         self._check_types(tensors)
         self.settings.check()
@@ -132,15 +141,16 @@ class Boundary:
             if (restriding := self._restriding(parts, numbers)) is None:
                 raise
             like_arguments, like_state = likeness_of(parts[: self.count]), likeness_of(parts[self.count :])
-        wanted, reaches = self._wanted(tensors, parts), None
+        wanted = self._wanted(tensors, parts)
         self.overlap.check_inference(parts)
         # Equal numbers of two types, and the two zeros, would pass for each other.
-        if like_arguments and like_state and self.plain and has_no_tracers() and all(type(n) is int for n in numbers):
-            reaches = self.overlap.reaches_of(parts)
-            if not self.settings.modes:
-                verdict = Verdict(settings_checker(), like_arguments, like_state, numbers, wanted, restriding, reaches)
-                self.verdicts = (verdict, *self.verdicts[: REMEMBERED - 1])
-        return wanted, restriding, reaches
+        repeatable = self.plain and has_no_tracers() and all(type(number) is int for number in numbers)
+        if not (repeatable and like_arguments and like_state):
+            return Verdict(wanted, restriding)
+        reaches = self.overlap.reaches_of(parts)
+        verdict = Verdict(wanted, restriding, reaches, settings_checker(), like_arguments, like_state, numbers)
+        self.verdicts = (verdict, *self.verdicts[: REMEMBERED - 1])
+        return verdict
 
     def _check_layouts(self, parts: list[torch.Tensor], numbers: list[Any]) -> tuple[Likeness | None, Likeness | None]:
         found = self.argument_layouts.check(parts[: self.count]), self.state_layouts.check(parts[self.count :])
@@ -181,19 +191,13 @@ class Boundary:
             return None
         return flags
 
-    def _check_addresses(self, entry: Entry, parts: list[torch.Tensor], reaches: Reaches | None) -> list[torch.Tensor]:
+    def _check_places(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the graph's inputs of the kind "memory"."""
-        overlap = self.overlap
         for first, second in self.recording.identical:
             if parts[first] is not parts[second]:
                 raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
-        if overlap.placed:
-            overlap.check_places(parts)
-        if overlap.written and len(parts) > 1:
-            entry.apart = overlap.check(parts, reaches)
-        if entry.wanted is not None and not (transforms_are_active() or forward_mode_is_active()):
-            overlap.check_gradients(parts)
-        return overlap.surroundings(parts) if overlap.placed else []
+        self.overlap.check_places(parts)
+        return self.overlap.surroundings(parts)
 
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""

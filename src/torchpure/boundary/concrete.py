@@ -15,14 +15,22 @@ from torchpure.layout.layout import Layout
 from torchpure.tracing.trace import Handle
 
 
+def _is_symbol(number: Any) -> bool:
+    return type(number) is torch.SymInt and bool(expression_of(number).is_Symbol)
+
+
 class Concrete:
     def __init__(self, handles: Sequence[Handle], parts: Sequence[torch.Tensor]) -> None:
         self.handles, self.parts = handles, parts
 
     @cached_property
     def sizes(self) -> dict[Any, Any]:
-        pairs = (zip(handle.layout.shape, part.shape) for handle, part in zip(self.handles, self.parts))
-        return {expression_of(symbol): size for pair in pairs for symbol, size in pair if type(symbol) is torch.SymInt}
+        """A gap between rows has a symbol of its own. A size comes last, since a stride may be one of those too."""
+        given = [(handle.layout, part) for handle, part in zip(self.handles, self.parts) if handle.layout.symbolic]
+        strides = [pair for layout, part in given for pair in zip(layout.strides, part.stride())]
+        sizes = [pair for layout, part in given for pair in zip(layout.shape, part.shape)]
+        free = [(symbol, stride) for symbol, stride in strides if _is_symbol(symbol)]
+        return {expression_of(symbol): number for symbol, number in free + sizes if type(symbol) is torch.SymInt}
 
     def __call__(self, nest: Any) -> Any:
         return map_nest(nest, SYMBOLIC, self._number)

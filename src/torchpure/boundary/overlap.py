@@ -29,6 +29,13 @@ class Reaches(NamedTuple):
     highs: tuple[int, ...]
 
 
+def _with_history_around(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor through which a gradient reaches the elements beside this one's."""
+    base = tensors.base_of(tensor)
+    same_kind = (base.dtype, base.is_conj(), base.is_neg()) == (tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    return base if same_kind else tensor
+
+
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, which a compiler has been promised."""
     return handover.with_strides(tensor.clone(), tensor.stride())
@@ -73,17 +80,21 @@ class OverlapGuard:
         for index in self.placed:
             if self.accesses[index].around is not None:
                 first, count = self._around(parts, index)
-                found.append(parts[index].detach().as_strided([count], (1,), first))
+                found.append(_with_history_around(parts[index]).as_strided([count], (1,), first))
         return found
 
     def reaches_of(self, parts: Sequence[torch.Tensor]) -> Reaches | None:
         """For later calls with inputs like these. None if there are no addresses to go by, or no need."""
         reaches = self._reaches([window_of(tensor) for tensor in parts]) if self.written else None
+        if any(tensor.numel() == 0 for tensor in parts) and (self.merged or self.placed):
+            return None  # An empty tensor has a place in its storage, but no address.
         has_addresses = reaches and all(isinstance(s, torch.device) for s, low, high in zip(*reaches) if low < high)
         return reaches if has_addresses else None
 
     def check(self, parts: Sequence[torch.Tensor], reaches: Reaches | None) -> bool:
         """Returns whether all written inputs are apart from the other inputs, so that they can be written early."""
+        if not self.written or len(parts) == 1:
+            return True
         if reaches is None:
             located = [window_of(tensor) for tensor in parts]
             return self._compare(parts, [int(w.in_example().start) for _, w in located], self._reaches(located))

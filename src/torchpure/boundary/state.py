@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from torchpure.errors import GuardError
+from torchpure.tracing.facades import has_own_class
 from torchpure.tracing.holders import MISSING, AttributeHolder, Holder
 from torchpure.tracing.recording import Input, Recording, rebinds_tensors
 from torchpure.tracing.snapshot import Change
 from torchpure.tracing.structure import ATOMS, same_constant
+from torchpure.tracing.subclasses import same_metadata
 
 
 class State:
@@ -77,6 +79,14 @@ def _find(given: Input) -> torch.Tensor:
 
 def _check(change: Change) -> None:
     old, new, holder = change.old, change.value, change.holder
+    if (
+        isinstance(old, torch.Tensor)
+        and has_own_class(old)
+        and not same_metadata(vars(old), getattr(new, "__dict__", None))
+    ):
+        raise GuardError(
+            f"{change.name}: expected the attributes {vars(old)}, but got others. Capture again in this state."
+        )
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
     is_attribute = isinstance(holder, AttributeHolder) or (type(holder) is Holder and holder.owner is not holder.target)

@@ -1,7 +1,7 @@
 """The fastest way to call an operator from Python.
 
 `torch.add` parses its arguments several times as fast as `aten.add.Tensor` does, but chooses the overload itself. So
-each kind of call is tried once on tensors without data, and a binding is used only if the dispatcher gets the same call.
+each kind of call is tried once, on meta tensors, and a binding is used only if the dispatcher gets the same call.
 """
 
 from __future__ import annotations

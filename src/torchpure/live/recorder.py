@@ -107,6 +107,9 @@ class LiveRecorder(Recorder):
 
         def standin_of(value: torch.Tensor) -> torch.Tensor:
             with no_function_modes():
+                if value.is_nested or value.layout != torch.strided:
+                    cause = f"{getattr(call, '__name__', call)} returns a nested or sparse tensor here."
+                    raise self.refusal(cause, "Use dense tensors, or make this call outside the function.")
                 layout, offset = Layout.of(value), value.storage_offset()
             if id(value) in returned:
                 twins[id(returned[id(value)])].take_layout(layout, offset)

@@ -7,7 +7,10 @@ from dataclasses import replace
 
 import torch
 
+from torchpure._torch import OpOverload
 from torchpure.ir.graph import Graph, Node, items_in
+from torchpure.ops.facts import facts_of
+from torchpure.ops.twins import without_outs
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.reinplace import Copy, Eager, reinplace
 from torchpure.passes.reinplace.regions import SCATTERED_VIEWS
@@ -40,6 +43,11 @@ class _Traced(Eager):
             return storage.facts.first_write <= time
         return any(handle.storage is storage for handle in call.written)
 
+    def out_operator(self, node: Node) -> OpOverload | None:
+        op = self.calls[id(node.origin)][1].op if id(node.origin) in self.calls else None
+        has_one_out = isinstance(op, OpOverload) and len(facts_of(op).outs) == len(facts_of(op).written) == 1
+        return op if has_one_out and without_outs(op) is node.op else None
+
     def is_guard(self, node: Node) -> bool:
         """An assumed branch is asserted where its symbol is defined."""
         return self.assumes and bool(node.bindings)
@@ -71,6 +79,13 @@ def plain_write_backs(stages: Stages) -> dict[Node, tuple[int, int]]:
     return {node: pairs[tuple(node.args)] for node in copies if tuple(node.args) in pairs}
 
 
+def _with_views(stages: Stages) -> Graph:
+    """Writes go through views, whatever the program's graph shows to others."""
+    if stages.passes.remove == "mutations":
+        return stages.graph
+    return replace(stages.passes, remove="mutations").simplify(stages.lowered.graph, stages.shapes)
+
+
 def _reinplaced(stages: Stages, in_place: bool, graph: Graph, bodies: bool) -> tuple[Graph, Graph, list[Copy]]:
     made = plain_write_backs(stages) if in_place else {}
     epilogue = stages.lowered.epilogue
@@ -91,12 +106,12 @@ def with_writes(
 
     Without `in_place`, only temporaries are written before the epilogue. `graph` is a rewritten `stages.graph`.
     """
-    return _reinplaced(stages, in_place, graph or stages.graph, bodies)[:2]
+    return _reinplaced(stages, in_place, graph or _with_views(stages), bodies)[:2]
 
 
 def remaining_copies(stages: Stages) -> list[Copy]:
     apart = all(access.group == position for position, access in enumerate(stages.accesses))
-    return _reinplaced(stages, apart, stages.graph, bodies=True)[2]
+    return _reinplaced(stages, apart, _with_views(stages), bodies=True)[2]
 
 
 _plain_write_backs = plain_write_backs

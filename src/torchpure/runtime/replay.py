@@ -45,7 +45,7 @@ def as_traced(stages: Stages) -> Function | None:
     written = [access.handle.layout for access in stages.accesses if access.first_write >= 0]
     if not written or sum(map(placement.size_of, written)) < placement.LARGE:
         return None
-    if stages.tracer.assume_branches or stages.tracer.autograd or stages.passes.decompositions or trace.rebound:
+    if stages.tracer.assume_branches or stages.passes.decompositions or trace.rebound:
         return None
     if any(access.around for access in stages.accesses) or not all(map(_is_as_in_eager, trace.nodes)):
         return None

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import patches
+from torchpure._torch.autograd import without_saved_tensor_hooks
 from torchpure._torch.dispatch import Surroundings, below_autograd, users_function_modes
 from torchpure._torch.symbols import is_data_dependent_branch
 from torchpure.tracing.callstack import origin_of_error
@@ -21,6 +22,7 @@ def session(recorder: Recorder) -> Iterator[None]:
     modes = users_function_modes()
     with (
         Surroundings.now().cleared().entered(),
+        without_saved_tensor_hooks(),
         patches.listening(recorder),
         nullcontext() if recorder.autograd else below_autograd(),
         recorder,

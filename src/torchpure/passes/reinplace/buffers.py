@@ -87,5 +87,8 @@ class Held:
         first = [write for write in damage if write.builds_on <= self.since] or damage
         return [write.choice for write in first] + [choice for held in self.may_alias for choice in held.culprits()]
 
+    def may_meet(self, other: Held) -> bool:
+        return any(held.buffer is other.buffer and meet(held.place, other.place) for held in (self, *self.may_alias))
+
     def is_at(self, other: Held) -> bool:
         return self.buffer is other.buffer and self.place is other.place

@@ -65,6 +65,10 @@ class Eager:
         """Whether an error after this node would have left its write in the input at this position."""
         return True
 
+    def out_operator(self, node: Node) -> OpOverload | None:
+        """The overload by which eager put this call's result into an `out=`."""
+        return None
+
     def is_guard(self, node: Node) -> bool:
         return isinstance(node.op, OpOverload) and "assert" in facts_of(node.op).name
 

@@ -107,10 +107,7 @@ class Machine:
 
     def apart_from(self, source: Held, target: Held) -> Held:
         """The source, or a copy if writing the target would change it."""
-        aliases = (source, *source.may_alias)
-        if any(held.buffer is target.buffer and regions.meet(held.place, target.place) for held in aliases):
-            return self.clone(source, source.value.layout)
-        return source
+        return self.clone(source, source.value.layout) if source.may_meet(target) else source
 
     def put(self, target: Held, source: Held, choice: Hashable, builds_on: int = 0) -> list[Write]:
         """Brings a value to a place. Returns the damage that it carries there, if it is there already."""

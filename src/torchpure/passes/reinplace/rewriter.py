@@ -84,6 +84,8 @@ class Rewriter(Placement):
         """Returns whether the node has been dealt with."""
         if self.forbidden is None:
             return False
+        if (op := self.plan.eager.out_operator(node)) is not None and self.into_out(node, op):
+            return True
         if node in self.homes.in_place:
             return self.twin(node, self.homes.in_place[node])
         if node.op in regions.SCATTERED_VIEWS:
@@ -120,6 +122,24 @@ class Rewriter(Placement):
         }
         args, kwargs = facts.call_form(named)
         self.emit(form.op, args, None, kwargs, effect=True)
+        return True
+
+    def into_out(self, node: Node, op: OpOverload) -> bool:
+        """Computes a result straight into its home."""
+        facts, result, named = facts_of(op), node.result, facts_of(node.op).named(node.args, node.kwargs)
+        home = self.homes.of.get(result) if isinstance(result, Value) else None
+        root = None if home is None else self.roots.get(home.owner)
+        if home is None or root is None or facts.seeded or node.bindings or not named.keys() <= facts.positions.keys():
+            return False
+        target = self.reach(root, home.place)
+        reads_target = any(self.held[operand].may_meet(target) for operand in node.operands)
+        if reads_target or not (target.certain and self.allows(result, root.buffer, node)):
+            return False
+        named = map_nest(named, Value, lambda value: self.read(self.held[value]))
+        args, kwargs = facts.call_form(named | {facts.outs[0]: target.value})
+        self.emit(op, args, None, kwargs, effect=True)
+        target.buffer.write(target.place, result)
+        self.held[result] = self.renewed(target)
         return True
 
     def skip_clone(self, node: Node) -> bool:
