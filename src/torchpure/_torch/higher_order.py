@@ -16,8 +16,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode as current_d
 
 __all__ = ["cond", "current_dispatch_mode", "flex_attention", "map_impl", "scan", "while_loop"]
 
-Path = tuple[Any, ...]
-
 # Their own kernels refuse to run under a mode.
 _CALLING_THEIR_BODY: dict[str, Callable[..., Any]] = {
     "invoke_subgraph": lambda body, identifier, *operands: body(*operands),
@@ -39,21 +37,29 @@ def as_plain_calls(op: Any) -> Callable[..., Any] | None:
     return _CALLING_THEIR_BODY.get(op.name())
 
 
-def new_integer(environment: Any, *, size: bool = False) -> torch.SymInt:
+def is_tracer(mode: Any) -> bool:
+    """Whether a dispatch mode is one of PyTorch's tracers, under which Python cannot read a value."""
+    return getattr(mode, "_mode_key", None) is not None
+
+
+def new_size(environment: Any) -> torch.SymInt:
     """A symbol that no example gives a value to."""
     with environment.ignore_fresh_unbacked_symbols():
-        number: torch.SymInt = environment.create_unbacked_symint()
-    if size:
-        environment.constrain_symbol_range(number.node.expr, compiler_min=0, compiler_max=2**63 - 1)
-    return number
+        size: torch.SymInt = environment.create_unbacked_symint()
+    environment.constrain_symbol_range(size.node.expr, compiler_min=0, compiler_max=2**63 - 1)
+    return size
 
 
-def path_to(position: int, dim: int | None = None) -> Path:
-    """From a call's results to one of them, or to one of its sizes."""
+def path_to_size(position: int, dim: int) -> tuple[Any, ...]:
+    """From a call's results to a size of one of them."""
     from torch.fx.experimental.symbolic_shapes import CallMethodKey
 
-    item = (pytree.SequenceKey(position),)
-    return item if dim is None else (*item, CallMethodKey("size"), pytree.SequenceKey(dim))
+    return pytree.SequenceKey(position), CallMethodKey("size"), pytree.SequenceKey(dim)
+
+
+def number_for(environment: Any, symbol: Any) -> Any:
+    create = environment.create_symintnode if symbol.is_integer else environment.create_symfloatnode
+    return create(symbol, hint=None)
 
 
 def symbols_in(numbers: Any) -> set[Any]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchpure._torch import higher_order, patches, pytree
-from torchpure._torch.dispatch import forward_mode_is_active, transforms_are_active
+from torchpure._torch.dispatch import forward_mode_is_active, is_batched, transforms_are_active
 from torchpure._torch.symbols import Size
 from torchpure.layout.layout import Layout, contiguous_strides, inverse_permutation
 
@@ -20,6 +21,10 @@ def copies_of(items: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+    if isinstance(predicate, torch.Tensor) and is_batched(predicate):
+        return pytree.tree_map(
+            partial(torch.where, predicate.reshape(()).bool()), if_true(*operands), if_false(*operands)
+        )
     return (if_true if predicate else if_false)(*operands)
 
 
@@ -56,9 +61,13 @@ PLAIN: dict[Any, Function] = {
 }
 
 
+def _is_traced() -> bool:
+    return patches.current_listener() is not None or higher_order.is_tracer(higher_order.current_dispatch_mode())
+
+
 def differentiable(op: Any, *args: Any) -> Any:
-    """An operator on pure bodies. Under a capture there are no values to branch on, so it stays whole."""
-    return (PLAIN[op] if patches.current_listener() is None else op)(*args)
+    """An operator on pure bodies. Under a tracer there are no values to branch on, so it stays whole."""
+    return (op if _is_traced() else PLAIN[op])(*args)
 
 
 class _Joined(torch.autograd.Function):
@@ -75,7 +84,7 @@ class _Joined(torch.autograd.Function):
 
 def joined(results: list[torch.Tensor], operands: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """PyTorch's operators give a gradient of zero to an operand that the bodies that ran did not use."""
-    if transforms_are_active() or forward_mode_is_active() or patches.current_listener() is not None:
+    if transforms_are_active() or forward_mode_is_active() or _is_traced():
         return results
     return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return]
 

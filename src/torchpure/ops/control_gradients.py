@@ -10,12 +10,21 @@ import torch
 from torch import Tensor
 
 from torchpure._torch import higher_order, pytree
+from torchpure._torch.symbols import surely_equal
 
 Function = Callable[..., Any]
 
 
 def _is_floating(item: Any) -> bool:
     return isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
+
+
+def _shaped(gradient: Tensor, output: Tensor) -> Tensor:
+    """A gradient has a branch's sizes only in that branch. `reshape` would claim so for the whole graph."""
+    for dim, (size, wanted) in enumerate(zip(gradient.shape, output.shape)):
+        if not surely_equal(size, wanted):
+            gradient = gradient.index_select(dim, torch.arange(wanted, device=gradient.device))
+    return gradient
 
 
 def pull_back(function: Function, inputs: Sequence[Any], wanted: Sequence[bool], gradients: Sequence[Any]) -> list[Any]:
@@ -28,7 +37,7 @@ def pull_back(function: Function, inputs: Sequence[Any], wanted: Sequence[bool],
         found: Sequence[Any] = [None] * len(targets)
         if roots and targets:
             outputs, given = zip(*roots)
-            found = torch.autograd.grad(outputs, targets, given, allow_unused=True)
+            found = torch.autograd.grad(outputs, targets, list(map(_shaped, given, outputs)), allow_unused=True)
     # A gradient may be one that was given, or another input's too.
     return [torch.zeros_like(target) if new is None else new.clone() for target, new in zip(targets, found)]
 
@@ -81,16 +90,12 @@ def _while_loop(args: Sequence[Any], wanted: Sequence[Any], gradients: Sequence[
         (),
     )
 
-    def boxed(items: Sequence[Any]) -> list[Any]:
-        return [item if isinstance(item, Tensor) else torch.scalar_tensor(item, dtype=torch.int64) for item in items]
-
     def iterate(*items: Any) -> Any:
-        unboxed = (item if isinstance(first, Tensor) else item.item() for item, first in zip(items, carried))
-        return boxed(body(*unboxed, *items[len(carried) + 1 :]))
+        return body(*items[: len(carried)], *items[len(carried) + 1 :])
 
     def entered() -> list[Any]:
-        steps = [torch.arange(count.item())]  # type: ignore[arg-type]
-        return _scan((iterate, boxed(carried), steps, shared), (False, of_carried, [False], of_shared), gradients)
+        steps = [torch.arange(count.item())]
+        return _scan((iterate, carried, steps, shared), (False, of_carried, [False], of_shared), gradients)
 
     def skipped() -> list[Any]:
         return [*map(torch.clone, compress(gradients, of_carried)), *map(torch.zeros_like, compress(shared, of_shared))]
@@ -104,7 +109,7 @@ RULES: dict[Any, Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[An
     higher_order.map_impl: _map,
     higher_order.while_loop: _while_loop,
 }
-"""Each takes the arguments, a flag for each of them, and the results' gradients. Returns the flagged ones' gradients."""
+"""Each takes the arguments, a flag for each of them, and the results' gradients. Returns the flagged gradients."""
 
 
 class _Control(torch.autograd.Function):

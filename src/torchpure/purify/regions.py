@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchpure._torch import expressions, higher_order
-from torchpure._torch.symbols import SYMBOLIC
+from torchpure._torch import higher_order
+from torchpure._torch.symbols import SYMBOLIC, expression_of
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Graph, Value, items_in, map_nest, map_variables, variables_in
+from torchpure.ir.graph import Graph, Node, Value, items_in, map_nest, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.layout.layout import Layout
 from torchpure.ops import control
@@ -89,14 +89,12 @@ class _Region:
         """`carried` and `rows` describe inputs. The state is returned after a loop's carried values, or else last."""
         inner = self.lowering.for_body()
         carried, rows, shared = (map_variables(list(nest), _like) for nest in (carried, rows, self.shared))
-        own, state = zip(carried, body.inputs[: body.carried]), carried[body.carried :]
-        parameters = [*(value if isinstance(given, Handle) else given for value, given in own), *rows]
-        inner.graph.inputs = [*parameters[: body.carried], *state, *rows, *shared]
+        state, parameters = carried[body.carried :], [*carried[: body.carried], *rows]
+        inner.graph.inputs = [*carried, *rows, *shared]
         forks = self._fork(inner, [*state, *shared])
         inner.values.update(zip(self.plain, shared[len(self.slots) - len(state) :]))
         for parameter, value in zip(body.inputs, parameters):
-            if isinstance(parameter, Handle):
-                self._define_parameter(inner, parameter, value)
+            self._define_parameter(inner, parameter, value)
         for call in body.nodes:
             inner.lower(call)
         outputs = map_variables(body.outputs, inner.read)
@@ -139,10 +137,25 @@ class _Region:
                 given.differentiable = True
 
     def with_symbols(self, *graphs: Graph) -> tuple[Any, ...]:
-        return (*self.shared, *pass_symbols(self.call, self.lowering.trace.shapes, graphs))
+        """The shared operands, then the symbols from outside that the graphs need, which they now take as well."""
+        symbols = symbols_needed(graphs, self.lowering.trace.shapes)
+        operands = [symbol if isinstance(symbol, torch.SymInt) else self._boxed(symbol) for symbol in symbols]
+        for graph in graphs:
+            graph.inputs = graph.inputs + map_variables(operands, _like)
+            for symbol, given in zip(symbols, graph.inputs[len(graph.inputs) - len(symbols) :]):
+                if isinstance(given, Value):
+                    reading = (aten._local_scalar_dense.default, (given,), {}, symbol, self.call.origin)
+                    graph.nodes.insert(0, Node(*reading, bindings={expression_of(symbol): ()}))
+        return (*self.shared, *operands)
+
+    def _boxed(self, number: torch.SymFloat) -> Value:
+        """PyTorch's operators take no float."""
+        layout = Layout.make(torch.float64, torch.device("cpu"), ())
+        options = {"dtype": layout.dtype, "device": layout.device}
+        return self.lowering.builder.append(aten.scalar_tensor.default, (number,), options, layout)  # type: ignore[no-any-return]
 
     def finish(self, op: Any, args: Sequence[Any], graphs: Sequence[Graph], cut: int) -> None:
-        """Adds the operator, whose results are those of the graphs, and writes the state that is among them at `cut`."""
+        """Adds the operator, whose results are those of the graphs, and writes the state that starts at `cut`."""
         lowering, call, count = self.lowering, self.call, len(self.state)
         before = self.carried[len(self.carried) - count :]
         likes = map_nest([*call.result[:cut], *before, *call.result[cut:]], Value, lambda value: packed(value.layout))
@@ -199,18 +212,10 @@ def _has_effects(args: Sequence[Any]) -> bool:
     return any(node.effect for graph in items_in(args, Graph) for node in graph.nodes)
 
 
-def pass_symbols(call: Call, shapes: Shapes, graphs: Sequence[Graph]) -> list[Any]:
-    """The symbols from outside that the graphs need, which become their last inputs."""
-    if not shapes.has_symbols:
-        return []
-    needed = sorted(set().union(*map(_free_symbols, graphs)), key=str)
-    if not all(symbol.is_integer for symbol in needed):
-        cause = f"The body of {call.op} uses a float that was read from a tensor outside it."
-        raise _refusal(call, cause, "Use the tensor itself, or call `item()` in the body.")
-    symbols = [expressions.wrap(shapes.environment, symbol) for symbol in needed]
-    for graph in graphs:
-        graph.inputs = graph.inputs + symbols
-    return symbols
+def symbols_needed(graphs: Sequence[Graph], shapes: Shapes) -> list[Any]:
+    """Those that the graphs use, and neither take nor define."""
+    needed = sorted(set().union(*map(_free_symbols, graphs)), key=str) if shapes.has_symbols else []
+    return [higher_order.number_for(shapes.environment, symbol) for symbol in needed]
 
 
 def _free_symbols(graph: Graph) -> set[Any]:

@@ -17,15 +17,18 @@ def as_pure_function(
     call: Call, shapes: Shapes, constants: dict[Value, Any], handles: Sequence[Handle], wanted: Sequence[bool]
 ) -> Callable[..., Sequence[Any]]:
     """From a tensor for each of the handles to the call's tensors. The call writes nothing outside its bodies."""
-    lowering = GradientLowering(Trace(shapes=shapes, constants=constants), [], wanted)
+    lowering = GradientLowering(Trace(shapes=shapes, constants=constants), [], ())
     graph = lowering.graph
     lowering.position = regions.AFTER_EVERY_WRITE
-    graph.inputs = [lowering.new_input(index, handle) for index, handle in enumerate(handles)]
-    lowering.values.update(zip(handles, graph.inputs))
+    for handle, differentiable in zip(handles, wanted):
+        lowering.values[handle] = value = Value(handle.layout)
+        value.differentiable = differentiable
+        graph.inputs.append(value)
     regions.lower(lowering, call)
     graph.outputs = [lowering.read(handle) for handle in call.results]
     for node in graph.nodes:
         node.op = control_gradients.with_backward if node.op is control.differentiable else node.op
-    symbols = regions.pass_symbols(call, shapes, [graph])
+    symbols = regions.symbols_needed([graph], shapes)
+    graph.inputs += symbols
     function = as_function(bind_symbols(graph, shapes))
     return lambda *tensors: function(*tensors, *symbols)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torchpure._torch import higher_order
+from torchpure._torch.dispatch import is_batched, transforms_are_active
 from torchpure.ops.control import PLAIN
 from torchpure.tracing.control import attention, branches, loops
 
@@ -32,11 +35,26 @@ _RECORDERS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _has_values(recorder: Any) -> bool:
+    """Under `functionalize` Python can branch, unless a tracer or `vmap` is around that."""
+    if not recorder.live or recorder.outer_listener is not None:
+        return False
+    batched = any(handle.storage.facts.batched for handle in recorder.trace.inputs)
+    return not batched and not any(map(higher_order.is_tracer, recorder.outside.dispatch_modes))
+
+
 def record(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if higher_order.current_dispatch_mode() is None:
         return recorder.redispatch(record, recorder, op, args, kwargs)
-    if recorder.live and op in PLAIN:
+    if op is higher_order.cond and isinstance(args[0], torch.Tensor) and is_batched(args[0]):
+        return branches.under_vmap(recorder, *args)
+    if op in PLAIN and _has_values(recorder):
         return PLAIN[op](*args, **kwargs)
+    if op.name() in _RECORDERS and transforms_are_active():
+        if op in (higher_order.scan, higher_order.map_impl):
+            return PLAIN[op](*args, **kwargs)
+        cause = f"{op} is called inside a torch.func transform."
+        raise recorder.refusal(cause, "Call the transform inside the body, or apply it to the captured program.")
     if op.name() in _RECORDERS:
         return _RECORDERS[op.name()](recorder, *args, **kwargs)
     if (inline := higher_order.as_plain_calls(op)) is not None:

@@ -6,7 +6,8 @@ then cut out of the trace, and whatever they use from outside becomes an operand
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import HigherOrderOperator, OpOverload, pytree
 from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.symbols import key_of
 from torchpure.ir.graph import Graph, Value, items_in, map_nest, variables_in
 from torchpure.layout.layout import Layout
 from torchpure.tracing.snapshot import Snapshot
@@ -36,28 +38,36 @@ class Parts:
 
     structure: Tree
     leaves: list[Any]
-    names: list[str]
+    owners: list[int]
+    """For each handle, the position of the value that it is part of."""
 
     @staticmethod
     def of(recorder: Recorder, values: Sequence[Any]) -> Parts:
         def special(value: Any, name: str) -> Structure | None:
             return take_apart(recorder.swap(value), name, flatten) if isinstance(value, torch.Tensor) else None
 
-        flatten = Flattener(special, varies=is_item)
+        flatten = Flattener(special)
         with no_function_modes():
             structure = flatten(list(values), "")
         assert isinstance(structure, Tree)
-        return Parts(structure, map_nest(flatten.leaves, torch.Tensor, recorder.handle_of), flatten.names)
+        owners = [int(name.split(".")[0]) for name, leaf in zip(flatten.names, flatten.leaves) if torch.is_tensor(leaf)]
+        return Parts(structure, map_nest(flatten.leaves, torch.Tensor, recorder.handle_of), owners)
 
-    def rebuilt(self, recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
-        """The same structure around other leaves, with a stand-in for each handle."""
+    @property
+    def handles(self) -> list[Handle]:
+        return variables_in(self.leaves)
+
+    def is_like(self, other: Parts, count: int | None = None) -> bool:
+        """Whether the other's values, or the first so many, differ from these in their handles alone."""
+        leaves = zip(self.leaves, other.leaves)
+        same = all(type(a) is type(b) and (isinstance(a, Handle) or key_of(a) == key_of(b)) for a, b in leaves)
+        return same and self.structure.children == other.structure.children[:count]
+
+    def rebuilt(self, recorder: Recorder, tensors: Sequence[Any]) -> list[Any]:
+        """The same values around other tensors, or stand-ins for other handles."""
+        new = iter(map_nest(tensors, Handle, recorder.standin_for))
         with no_function_modes():
-            return list(self.structure.build(iter(map_nest(leaves, Handle, recorder.standin_for)), ()))
-
-
-def is_item(name: str) -> bool:
-    """Whether a leaf of `Parts` is one of the values itself, and not something inside one."""
-    return "." not in name
+            return list(self.structure.build((next(new) if isinstance(x, Handle) else x for x in self.leaves), ()))
 
 
 @dataclass(eq=False)
@@ -82,6 +92,7 @@ class Recorded:
     """Of the items of the function's result."""
     spec: Any
     """How those items nest."""
+    items: list[Any]
     made: set[Storage]
     used: list[torch.Tensor]
     """The tensors that the function met."""
@@ -100,77 +111,99 @@ class _Watcher(TorchFunctionMode):
         self.met: dict[int, tuple[torch.Tensor, Handle | None]] = {}
 
     def note(self, values: Any) -> None:
-        for tensor in map(self.recorder.swap, items_in(values, torch.Tensor)):
-            self.met.setdefault(id(tensor), (tensor, tensor.handle if isinstance(tensor, StandIn) else None))
+        with no_function_modes():
+            for tensor in map(self.recorder.swap, items_in(values, torch.Tensor)):
+                self.met.setdefault(id(tensor), (tensor, tensor.handle if isinstance(tensor, StandIn) else None))
+
+    def check_unmoved(self, outside: set[Value]) -> None:
+        if any(
+            first in outside and self.recorder.handle_of(tensor) is not first for tensor, first in self.met.values()
+        ):
+            raise self.recorder.refusal(
+                "The body of a branch or loop changes the shape, strides or autograd flags of an outer tensor.",
+                "Use the out-of-place operator, such as `t()` for `t_()`.",
+            )
+
+    def expire(self, own: set[Handle]) -> None:
+        """A tensor that a cache carries out of the body then raises when it is used."""
+        for tensor, _ in self.met.values():
+            if isinstance(tensor, StandIn) and tensor.handle in own:
+                tensor.handle = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from torchpure.tracing import higher_order
-
         kwargs = kwargs or {}
-        with no_function_modes():
-            self.note([args, list(kwargs.values())])
+        self.note([args, list(kwargs.values())])
         if not isinstance(function, HigherOrderOperator):
             return function(*args, **kwargs)
+        from torchpure.tracing import higher_order  # That module imports this one.
+
         with self:  # What an inner body meets, this one meets.
             return higher_order.record(self.recorder, function, self.recorder.swap(args), kwargs)
 
 
 def record_body(
-    recorder: Recorder, function: Function, args: Sequence[Any], parameters: Sequence[Any] = ()
+    recorder: Recorder, function: Function, args: Sequence[Any], parameters: Sequence[Handle] = ()
 ) -> Recorded:
-    """`parameters` are the handles and symbols, among the arguments, that the operator itself supplies."""
-    trace, start, watcher = recorder.trace, len(recorder.trace.nodes), _Watcher(recorder)
-    state = Snapshot([("", function), ("operands", tuple(args))])
-    standins_before, known = len(recorder.made or ()), recorder.known_values
-    # In a loop, what was a constant before it may be none by the second iteration.
-    recorder.known_values = KnownValues(recorder, assume_branches=False)
-    recorder.known_values.constants.nodes_done = start
-    try:
+    """`parameters` are the handles, among the arguments, that the operator itself supplies."""
+    start, watcher = len(recorder.trace.nodes), _Watcher(recorder)
+    with _without_assignments(recorder, function, args), _cut_out(recorder, parameters) as calls:
         with watcher:
             items, spec = pytree.tree_flatten(function(*args))
-        with no_function_modes():
-            watcher.note(items)
+        watcher.note(items)
         result = Parts.of(recorder, items)
+    made = storages_made_by(calls)
+    own = made | {handle.storage for handle in parameters}
+    for noted, is_own in ((h.storage.noting(), h.storage in own) for call in calls for h in call.written):
+        # To the rest of the trace, the write happens where the operator will stand.
+        noted.first_write = min(noted.first_write, start)
+        noted.last_write = -1 if is_own else min(noted.last_write, start)
+    # A gradient rule counts as a write to the handles that it regrades, but changes no memory.
+    writers = [call for call in calls if isinstance(call.op, OpOverload | HigherOrderOperator)]
+    written = dict.fromkeys(handle for call in writers for handle in call.written if handle.storage not in made)
+    body = Body(list(parameters), calls, list(result.handles), written=list(written))
+    recorded = Recorded(body, result, spec, items, made, [tensor for tensor, _ in watcher.met.values()])
+    watcher.check_unmoved({*_free_values(recorded), *parameters})
+    watcher.expire({*parameters, *(handle for call in calls for handle in call.results)})
+    return recorded
+
+
+def storages_made_by(calls: Sequence[Call]) -> set[Storage]:
+    return {handle.storage for call in calls for handle in call.results if handle is handle.storage.origin}
+
+
+@contextmanager
+def _without_assignments(recorder: Recorder, function: Function, args: Sequence[Any]) -> Iterator[None]:
+    state = Snapshot([("", function), ("operands", tuple(args))])
+    try:
+        yield
     finally:
-        calls, trace.nodes[start:] = trace.nodes[start:], []
-        recorder.known_values = known
-        _forget_standins(recorder, standins_before, parameters)
         state.undo(changes := state.changes())
     if changes:
         raise recorder.refusal(
             f"The body of a branch or loop assigns `{changes[0].name}`, and a graph cannot tell how often it runs.",
             "Return the value from the body, or write into a tensor with `copy_`.",
         )
-    made = {handle.storage for call in calls for handle in call.results if handle is handle.storage.origin}
-    own = made | {handle.storage for handle in variables_in(parameters)}
-    # A gradient rule counts as a write to the handles that it regrades, but changes no memory.
-    writers = [call for call in calls if isinstance(call.op, OpOverload | HigherOrderOperator)]
-    written = list(dict.fromkeys(handle for call in writers for handle in call.written))
-    for storage in {handle.storage for handle in written}:
-        noted = storage.noting()
-        noted.first_write, noted.last_write = min(noted.first_write, start), min(noted.last_write, start)
-        noted.last_write = -1 if storage in own else noted.last_write
-    body = Body(list(parameters), calls, list(result.leaves), written=[h for h in written if h.storage not in made])
-    recorded = Recorded(body, result, spec, made, [tensor for tensor, _ in watcher.met.values()])
-    _check_unmoved(recorder, watcher, {*_free_values(recorded), *variables_in(parameters)})
-    return recorded
 
 
-def _forget_standins(recorder: Recorder, start: int, parameters: Sequence[Any]) -> None:
-    """Those of a body mean nothing outside it, even while something still refers to them."""
-    if recorder.made is not None:
-        del recorder.made[start:]
-        own = set(variables_in(parameters))
-        while recorder.made and getattr(recorder.made[-1](), "handle", None) in own:
-            recorder.made.pop()
-
-
-def _check_unmoved(recorder: Recorder, watcher: _Watcher, outside: set[Value]) -> None:
-    if any(handle in outside and recorder.handle_of(tensor) is not handle for tensor, handle in watcher.met.values()):
-        raise recorder.refusal(
-            "The body of a branch or loop changes the shape, strides or autograd flags of a tensor from outside it.",
-            "Use the out-of-place operator, such as `t()` for `t_()`.",
-        )
+@contextmanager
+def _cut_out(recorder: Recorder, parameters: Sequence[Handle]) -> Iterator[list[Call]]:
+    """Moves the calls that a block records into the list, and leaves nothing that remembers their results."""
+    trace, known, standins = recorder.trace, recorder.known_values, recorder.made or []
+    start, standin_count, calls = len(trace.nodes), len(standins), list[Call]()
+    # In a loop, what was a constant before it may be none by the second iteration.
+    recorder.known_values = KnownValues(recorder, assume_branches=False)
+    recorder.known_values.constants.nodes_done = start
+    try:
+        yield calls
+    finally:
+        calls[:], trace.nodes[start:] = trace.nodes[start:], []
+        recorder.known_values = known
+        torch.clear_autocast_cache()
+        del (recorder.made or [])[standin_count:]
+        while standins and getattr(standins[-1](), "handle", None) in parameters:
+            standins.pop()
+    if recorder.trace is not trace:
+        raise recorder.refusal("The body of a branch or loop needs a tensor's value.", "Use operators on the tensor.")
 
 
 def _free_values(recorded: Recorded) -> Iterable[Value]:
@@ -191,7 +224,7 @@ def close_over(*recordings: Recorded) -> list[Value]:
 
 
 def new_handle(recorder: Recorder, layout: Layout, sources: Sequence[Any]) -> Handle:
-    """For a parameter or result that is computed from the sources. It is dense, and in the layout's order if it can be."""
+    """For a parameter or result computed from the sources. It keeps the layout's strides if they are dense."""
     handles = [source for source in sources if isinstance(source, Handle)]
     requires_grad = not recorder.autograd and is_differentiable(layout.dtype) and recorder.carries_gradient(handles)
     strides = layout.strides if layout.dense else None

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import higher_order, pytree
-from torchpure._torch.higher_order import new_integer, path_to, symbols_in
-from torchpure._torch.symbols import SYMBOLIC, expression_of, key_of
+from torchpure._torch.higher_order import symbols_in
+from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import items_in
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import may_overlap
@@ -22,14 +22,13 @@ from torchpure.tracing.control import branches
 from torchpure.tracing.control.bodies import (
     Function,
     Parts,
-    Recorded,
     add_call,
     close_over,
     forbid_writes,
-    is_item,
     new_handle,
     record_body,
 )
+from torchpure.tracing.control.numbers import Boxes, is_number
 from torchpure.tracing.control.results import results_of
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import Handle
@@ -46,51 +45,19 @@ class _Iteration:
     ) -> None:
         self.recorder, self.count = recorder, len(carried)
         self.start = Parts.of(recorder, carried)
-        leaves, self.names = self.start.leaves, self.start.names
-        self.varying = [
-            position
-            for position, (leaf, name) in enumerate(zip(leaves, self.names))
-            if isinstance(leaf, Handle) or (is_item(name) and isinstance(leaf, int | torch.SymInt))
-        ]
-        self.initial = [leaves[position] for position in self.varying]
-        self.parameters = [self.like(leaf, [leaf]) for leaf in self.initial]
-        self.given = self.in_place_of_start(self.parameters)
-        self.stacks = list(map(recorder.handle_of, tensors))
-        self.rows = [_row_of(stack) for stack in self.stacks]
-        args = [*self.start.rebuilt(recorder, self.given), *map(recorder.standin_for, self.rows), *shared]
-        self.recorded: Recorded = record_body(recorder, function, args, [*self.parameters, *self.rows])
-        self.body = self.recorded.body
+        self.initial, self.stacks = self.start.handles, list(map(recorder.handle_of, tensors))
+        self.parameters = [new_handle(recorder, handle.layout, [handle]) for handle in self.initial]
+        self.rows = list(map(_row_of, self.stacks))
+        args = [*self.start.rebuilt(recorder, self.parameters), *map(recorder.standin_for, self.rows), *shared]
+        self.recorded = record_body(recorder, function, args, [*self.parameters, *self.rows])
+        self.body, returned = self.recorded.body, self.recorded.result.handles
         self.body.carried, self.body.rows = len(self.parameters), len(self.rows)
+        self.next, self.yielded = returned[: len(self.parameters)], returned[len(self.parameters) :]
         self.used = [*recorder.swap(items_in([carried, tensors], torch.Tensor)), *self.recorded.used]
-
-    def like(self, leaf: Any, sources: Sequence[Any]) -> Any:
-        if isinstance(leaf, Handle):
-            return new_handle(self.recorder, leaf.layout, sources)
-        return new_integer(self.recorder.trace.shapes.environment)
-
-    def in_place_of_start(self, values: Sequence[Any]) -> list[Any]:
-        return list((dict(enumerate(self.start.leaves)) | dict(zip(self.varying, values))).values())
-
-    @property
-    def next(self) -> list[Any]:
-        """What the body returns for each parameter."""
-        return [self.recorded.result.leaves[position] for position in self.varying]
-
-    @property
-    def yielded(self) -> list[Any]:
-        return self.recorded.result.leaves[len(self.given) :]
 
     def check_carried(self) -> None:
         result = self.recorded.result
-        same = result.structure.children[: self.count] == self.start.structure.children
-        for position, (old, new) in enumerate(zip(self.start.leaves, result.leaves)):
-            if isinstance(old, Handle) or isinstance(new, Handle):
-                same = same and isinstance(old, Handle) and isinstance(new, Handle) and _alike(old.layout, new.layout)
-            elif position in self.varying:
-                same = same and isinstance(new, int | torch.SymInt)
-            else:
-                same = same and key_of(old) == key_of(new)
-        if not same:
+        if not self.start.is_like(result, self.count) or not all(map(_alike, self.initial, self.next)):
             old, new = ([getattr(leaf, "layout", leaf) for leaf in parts.leaves] for parts in (self.start, result))
             raise self.recorder.refusal(
                 f"The loop carries {old}, but its body returns {new}.",
@@ -98,49 +65,39 @@ class _Iteration:
             )
 
     def unchanged(self) -> set[int]:
-        """The carried tensors that the body returns as it got them."""
-        pairs = zip(self.names, self.given, self.recorded.result.leaves)
-        moved = {
-            name.split(".")[0] for name, old, new in pairs if old is not new and (is_item(name) or _is_handle(old))
-        }
-        return {int(name.split(".")[0]) for name in self.names if name.split(".")[0] not in moved}
+        """The positions of the carried values that the body returns as it got them."""
+        pairs = zip(self.start.owners, self.parameters, self.next)
+        return set(range(self.count)) - {position for position, old, new in pairs if old is not new}
 
     def writes(self, handle: Handle) -> bool:
         return any(_may_share(handle, written) for written in self.body.written)
 
     def first_differs(self) -> bool:
         """Whether the body acts otherwise on the caller's tensors than on tensors of its own."""
-        triples = [triple for triple in zip(self.initial, self.parameters, self.next) if _is_handle(triple[0])]
-        differs = any(self.writes(initial) or self.writes(parameter) for initial, parameter, _ in triples)
-        if any(self.writes(new) or differs for *_, new in triples if not self.recorded.is_fresh(new, self.next)):
+        differs = any(map(self.writes, [*self.initial, *self.parameters]))
+        if any(differs or self.writes(new) for new in self.next if not self.recorded.is_fresh(new, self.next)):
             raise self.recorder.refusal(
                 "The body of a loop carries a tensor that shares memory with another, and writes to such memory.",
                 "Return a clone from the body.",
             )
         # Strides decide whether `reshape` and its kin return a view, which a write then shows.
-        readers = self.recorder.trace.stride_readers
+        readers, triples = self.recorder.trace.stride_readers, zip(self.initial, self.parameters, self.next)
         restrided = any(own in readers and not old.layout.has_strides_of(new.layout) for old, own, new in triples)
         return differs or (restrided and any(call.written for call in self.body.nodes))
 
-    def carried_results(self, free: Sequence[Any]) -> list[Any]:
-        results = [self.like(leaf, [*self.initial, *self.stacks, *free]) for leaf in self.next]
-        origins = {
-            own.storage: outer
-            for own, outer in zip([*self.parameters, *self.rows], [*self.initial, *self.stacks])
-            if isinstance(own, Handle)
-        }
+    def carried_results(self, free: Sequence[Any]) -> list[Handle]:
+        outside = [*self.initial, *self.stacks]
+        results = [new_handle(self.recorder, handle.layout, [*outside, *free]) for handle in self.next]
+        origins = {own.storage: outer for own, outer in zip([*self.parameters, *self.rows], outside)}
         for output, result in zip(self.next, results):
-            if isinstance(output, Handle) and not self.recorded.is_fresh(output, self.next):
+            if not self.recorded.is_fresh(output, self.next):
                 forbid_writes(self.body, [result, origins.get(output.storage, output)])
         return results
 
 
-def _is_handle(leaf: Any) -> bool:
-    return isinstance(leaf, Handle)
-
-
-def _alike(first: Layout, second: Layout) -> bool:
-    return (first.dtype, first.device, first.shape) == (second.dtype, second.device, second.shape)
+def _alike(first: Handle, second: Handle) -> bool:
+    one, other = first.layout, second.layout
+    return (one.dtype, one.device, one.shape) == (other.dtype, other.device, other.shape)
 
 
 def _row_of(stack: Handle) -> Handle:
@@ -189,6 +146,10 @@ def while_loop(
     **_: Any,
 ) -> Any:
     """`private` says that nothing else refers to the carried tensors."""
+    if positions := {position for position, item in enumerate(carried) if is_number(item)}:
+        boxes = Boxes(positions)
+        functions = lambda *args: test(*boxes.unpack(args)), lambda *args: boxes.packed(body(*boxes.unpack(args)))
+        return boxes.unpacked(while_loop(recorder, *functions, boxes.pack(carried), shared))
     step = _Iteration(recorder, body, carried, (), shared)
     spec = step.recorded.spec
     if spec.num_leaves != len(carried):
@@ -207,16 +168,17 @@ def while_loop(
             return pytree.tree_unflatten(control.copies_of(carried), spec)
 
         return branches.cond(recorder, test(*carried, *shared), enter, skip, ())
-    check = _Iteration(recorder, lambda *args: branches.as_predicate(recorder, test(*args)), carried, (), shared)
+    check = _Iteration(recorder, lambda *args: _as_tensor(recorder, test(*args)), carried, (), shared)
     if check.body.written:
         raise recorder.refusal("The test of a while_loop writes to a tensor.", "Move the write into the body.")
-    check.body.outputs = check.recorded.result.leaves or check.recorded.result.rebuilt(recorder, ())
-    step.body.outputs = step.next
     free = close_over(check.recorded, step.recorded)
     results = step.carried_results(free)
-    bindings = {expression_of(item): path_to(index) for index, item in enumerate(results) if not _is_handle(item)}
-    call = add_call(recorder, higher_order.while_loop, (check.body, step.body, step.initial, free), results, bindings)
-    return results_of(recorder, call, step.recorded, step.in_place_of_start(results), [*step.used, *check.used])
+    call = add_call(recorder, higher_order.while_loop, (check.body, step.body, step.initial, free), results)
+    return results_of(recorder, call, step.recorded, results, [*step.used, *check.used])
+
+
+def _as_tensor(recorder: Recorder, predicate: Any) -> Any:
+    return Boxes([0]).packed(branches.as_predicate(recorder, predicate))
 
 
 def scan(
@@ -239,6 +201,8 @@ def scan(
     if positions := step.unchanged():
         fixed = _Fixed(carried, positions, step.recorded.spec)
         return fixed.result(scan(recorder, fixed.body(body), fixed.without(carried), tensors, shared, private=private))
+    if any(map(is_number, step.recorded.items[step.count :])):
+        raise recorder.refusal("The body of a loop yields a number, which cannot be stacked.", "Yield a tensor.")
     written = [index for index, row in enumerate(step.rows) if step.writes(row)]
     step.body.outputs = [*step.next, *step.yielded, *(step.rows[index] for index in written)]
     free = close_over(step.recorded)
@@ -251,8 +215,7 @@ def scan(
     stacks = [_stack_of(step, length, output, sources) for output in step.body.outputs[len(results) :]]
     call = add_call(recorder, higher_order.scan, (step.body, step.initial, step.stacks, free), results + stacks)
     position, yielded = len(recorder.trace.nodes) - 1, len(step.yielded)
-    leaves = step.in_place_of_start(results) + stacks[:yielded]
-    result = results_of(recorder, call, step.recorded, leaves, step.used)
+    result = results_of(recorder, call, step.recorded, results + stacks[:yielded], step.used)
     for index, stack in zip(written, stacks[yielded:]):
         tensors[index].copy_(recorder.standin_for(stack))
         noted = step.stacks[index].storage.noting()
@@ -262,7 +225,7 @@ def scan(
 
 def _must_unroll(step: _Iteration, written: Sequence[int], free: Sequence[Any]) -> bool:
     """Whether one iteration can see another's write to a row, or yields a subclass, whose rows only it can stack."""
-    if not all(map(is_item, step.recorded.result.names[len(step.given) :])) or any(map(step.writes, step.stacks)):
+    if any(is_wrapper(type(item)) for item in step.recorded.items[step.count :]) or any(map(step.writes, step.stacks)):
         return True
     for index in written:
         stack, others = step.stacks[index], [*step.stacks[:index], *step.stacks[index + 1 :], *step.initial, *free]
@@ -273,11 +236,11 @@ def _must_unroll(step: _Iteration, written: Sequence[int], free: Sequence[Any]) 
     return False
 
 
-def _stack_of(step: _Iteration, length: Any, row: Any, sources: Sequence[Any]) -> Handle:
+def _stack_of(step: _Iteration, length: Any, row: Handle, sources: Sequence[Any]) -> Handle:
     own = {symbol for call in step.body.nodes for symbol in call.bindings or ()}
-    if not isinstance(row, Handle) or own & symbols_in(items_in([row.layout.shape], SYMBOLIC)):
+    if own & symbols_in(items_in([row.layout.shape], SYMBOLIC)):
         raise step.recorder.refusal(
-            f"The body of a loop yields {getattr(row, 'layout', row)}, which cannot be stacked.",
+            f"The body of a loop yields {row.layout}, which cannot be stacked.",
             "Yield a tensor whose shape is the same in each iteration.",
         )
     layout = Layout.make(row.layout.dtype, row.layout.device, (length, *row.layout.shape))

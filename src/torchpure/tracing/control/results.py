@@ -22,14 +22,12 @@ if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
 
-def results_of(recorder: Recorder, call: Call, like: Recorded, leaves: Sequence[Any], used: Sequence[Any]) -> Any:
-    """Builds what the function of `like` returned around other leaves. `used` has the tensors that the bodies met."""
+def results_of(recorder: Recorder, call: Call, like: Recorded, handles: Sequence[Handle], used: Sequence[Any]) -> Any:
+    """Builds what the function of `like` returned around other handles. `used` has the tensors that the bodies met."""
     known = {tensor.handle: tensor for tensor in used if isinstance(tensor, StandIn)}
     new = with_history(recorder, call, used, [recorder.standin_for(handle) for handle in call.results])
     known.update(zip(call.results, new))
-    items = like.result.rebuilt(
-        recorder, [known.get(leaf, leaf) if isinstance(leaf, Handle) else leaf for leaf in leaves]
-    )
+    items = like.result.rebuilt(recorder, [known.get(handle, handle) for handle in handles])
     wrappers = [item for item in items if isinstance(item, torch.Tensor) and not isinstance(item, StandIn)]
     if wrappers and (sources := _sources(recorder, call, used)):
         _Attached.apply(_Recomputation(call, recorder.trace, (), _SUBCLASS), wrappers, *sources)
@@ -89,6 +87,11 @@ def _obstacle(call: Call) -> str | None:
         inner.effect and isinstance(inner.op, OpOverload) and facts_of(inner.op).seeded for inner in _calls_in(call)
     ):
         return "it draws random numbers"
+    windows = {
+        window for handle in call.operands if isinstance(handle, Handle) for window in handle.storage.facts.windows
+    }
+    if any(not windows.isdisjoint(inner.results) for inner in _calls_in(call)):
+        return "it calls `as_strided` on a tensor from outside it"
     return None
 
 
