@@ -13,6 +13,7 @@ from torch._subclasses import fake_tensor
 _C: Any = torch._C
 Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
+FOREACH_ADD = (torch._foreach_add, torch._foreach_add_)
 require = torch._check
 NeedsValuesError = fake_tensor.DynamicOutputShapeException
 
@@ -72,6 +73,17 @@ def can_auto_functionalize(op: OpOverload) -> bool:
     returns_an_argument = any(result.alias_info for result in op._schema.returns)
     has_out = any(argument.is_out for argument in op._schema.arguments) and "out" in {tag.name for tag in op.tags}
     return can_auto_functionalize(op) and not returns_an_argument and not has_out
+
+
+def is_lazy_table(table: Any) -> bool:
+    return type(table).__name__ == "CustomDecompTable"
+
+
+def rule_in(table: Any, op: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's lazy table has its ATen rules from the start, and any other look-up loads all the rest."""
+    rules = table.decomp_table if op.namespace == "aten" and is_lazy_table(table) else table
+    rule: Callable[..., Any] | None = rules[op] if op in rules else None  # noqa: SIM401 (the lazy table has no `get`)
+    return rule
 
 
 def new_size(op: OpOverload, operand: Any) -> torch.SymInt:

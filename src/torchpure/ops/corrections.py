@@ -1,6 +1,7 @@
 """Consults PyTorch's shape rules. Where one is known to err, or raises, the real kernel has the last word."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -83,10 +84,29 @@ def _as_the_kernel_has_it(result: Any, facts: Facts, args: Any, kwargs: dict[str
             return _fake(theirs)
         if ours.long_dims != theirs.long_dims or ours.order == theirs.order:
             return fake
-        strides = contiguous_strides([ours.shape[dim] for dim in theirs.order])
-        return _fake(ours.reshaped(ours.shape, [strides[dim] for dim in inverse_permutation(theirs.order)]))
+        return _fake(_in_order(ours, theirs.order))
 
     return tuple(map(correct, result, real)) if len(facts.returns) > 1 else correct(result, real)
+
+
+def resized_layouts(facts: Facts, args: Any, kwargs: dict[str, Any], results: list[Layout]) -> list[Layout]:
+    """What outs are resized to. Some kernels give them their twin's strides, and some make them contiguous."""
+    if all(result.contiguous for result in results):
+        return results
+    args, kwargs = rehearsal.in_miniature(args, kwargs)
+    kwargs |= {name: map_nest(kwargs[name], Value, lambda out: Value(out.layout.reshaped([0]))) for name in facts.outs}
+    real: list[Layout] = []
+    if rehearsal.is_possible(facts, args, kwargs):
+        with suppress(*rehearsal.KERNEL_ERRORS):
+            real = list(map(Layout.of, items_in([rehearsal.rehearse(facts, args, kwargs)], torch.Tensor)))
+    if [layout.long_dims for layout in real] != [layout.long_dims for layout in results]:
+        return results
+    return [_in_order(result, other.order) for result, other in zip(results, real)]
+
+
+def _in_order(layout: Layout, order: Sequence[int]) -> Layout:
+    strides = contiguous_strides([layout.shape[dim] for dim in order])
+    return layout.reshaped(layout.shape, [strides[dim] for dim in inverse_permutation(order)])
 
 
 def _fake(layout: Layout) -> torch.Tensor:

@@ -67,5 +67,6 @@ WRONG_DERIVATIVE = frozenset(
     {
         "aten.rrelu_with_noise_functional.default",
         *(f"aten._foreach_{name}.Tensor" for name in ("add", "mul", "div", "addcmul", "addcdiv")),
+        *(f"aten._foreach_{name}.ScalarList" for name in ("addcmul", "addcdiv")),
     }
 )

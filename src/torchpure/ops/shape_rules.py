@@ -1,4 +1,4 @@
-"""Our own fake kernels, for results that depend on values. Each returns None to leave the call to PyTorch's."""
+"""Our own fake kernels, for calls that involve values. One that returns None leaves the call to PyTorch's."""
 
 from __future__ import annotations
 
@@ -39,14 +39,11 @@ def _slice(tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = Non
     if not shape or not _from_data(start, end, shape[dim]) or not surely(step > 0):
         return None
     size = shape[dim]
-    start = 0 if start is None else _at_most(_at_least(wrapped(start, size), 0), size)
-    if end is None or (isinstance(end, int) and end >= torch.iinfo(torch.int64).max):
-        end, length = size, size - start
-    else:
-        end = _at_most(_at_least(wrapped(end, size), 0), size)
-        length = _at_least(end - start, 0)
+    unbounded = end is None or (isinstance(end, int) and end >= torch.iinfo(torch.int64).max)
+    end = size if unbounded else _at_most(_at_least(wrapped(end, size), 0), size)
+    start = 0 if start is None else _at_most(_at_least(wrapped(start, size), 0), end)
     offset = tensor.storage_offset() + start * strides[dim]
-    shape[dim], strides[dim] = (length + step - 1) // step, strides[dim] * step
+    shape[dim], strides[dim] = (end - start + step - 1) // step, strides[dim] * step
     return fake_view(tensor, shape, strides, offset)
 
 
@@ -68,15 +65,31 @@ def _one_hot(indices: torch.Tensor, num_classes: Size = -1) -> torch.Tensor:
     return indices.new_empty(*indices.shape, new_size(aten.one_hot.default, indices) if inferred else num_classes)
 
 
-def _ctc_loss(log_probs: torch.Tensor, *others: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _ctc_loss(log_probs: torch.Tensor, targets: Any, input_lengths: Any, lengths: Any, *rest: Any, **named: Any) -> Any:
     steps, batch, _ = log_probs.shape
-    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, new_size(aten._ctc_loss.Tensor, log_probs))
+    known = not isinstance(lengths, torch.Tensor)
+    states = 2 * max(lengths, default=0) + 1 if known else new_size(aten._ctc_loss.Tensor, log_probs)
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, states)
+
+
+def _masked_select(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """PyTorch's rule bounds the count by the tensor's size, which a larger mask exceeds."""
+    return aten.masked_select.default(*torch.broadcast_tensors(tensor, mask))  # type: ignore[no-any-return]
+
+
+def _like_each(tensors: list[torch.Tensor], *others: Any) -> list[torch.Tensor]:
+    """PyTorch's rules for these read their tensor of scalars."""
+    return [torch.empty_like(tensor) for tensor in tensors]
 
 
 RULES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten._local_scalar_dense.default: _item,
+    aten.masked_select.default: _masked_select,
+    aten._foreach_addcdiv.Tensor: _like_each,
+    aten._foreach_addcmul.Tensor: _like_each,
     aten.one_hot.default: _one_hot,
+    aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,
 }

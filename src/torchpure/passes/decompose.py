@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from torchpure._torch import OpOverload
+from torchpure._torch.operators import is_composite, is_lazy_table, rule_in
 from torchpure._torch.symbols import SYMBOLIC, key_of
-from torchpure.ir.graph import Graph, Node, Value, map_variables, variables_in
+from torchpure.errors import CaptureError
+from torchpure.ir.graph import Graph, Node, Value, items_in, map_variables, variables_in
+from torchpure.ir.origin import located
 from torchpure.ops.builder import Builder
-from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
+from torchpure.passes.core_rules import CORE_RULES
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.rewrite import KEEP, rewrite, splice
 from torchpure.purify.fragments import trace_fragment
 
 aten = torch.ops.aten
 Table = Mapping[Any, Callable[..., Any]]
+DEPTH_LIMIT = 32
 
 
 def decompose(graph: Graph, shapes: Shapes, table: Table, *, composites: bool = False) -> Graph:
@@ -26,36 +30,47 @@ def decompose(graph: Graph, shapes: Shapes, table: Table, *, composites: bool = 
     return rewrite(graph, shapes, _Decomposer(table, composites))
 
 
+def has_rules(table: Table | None) -> TypeGuard[Table]:
+    """`bool(table)` would make PyTorch's lazy table search every library for composites."""
+    return table is not None and (is_lazy_table(table) or bool(table))
+
+
 class _Decomposer:
     def __init__(self, table: Table, composites: bool) -> None:
         self.table, self.composites = table, composites
+        self.to_core = not composites and rule_in(table, aten._unsafe_view.default) is not None
+        """Whether this is one of PyTorch's tables for core ATen, which all respell that view."""
         self.rules: dict[Any, Callable[..., Any] | None] = {}
         self.fragments: dict[Hashable, tuple[Graph, Any] | None] = {}
-        self.open: list[Any] = []
+        self.open: list[Hashable] = []
+        """The calls being replaced. A rule may call its own operator, as `roll`'s does for each dimension."""
 
     def rule_for(self, op: Any) -> Callable[..., Any] | None:
+        if not isinstance(op, OpOverload):
+            return None
         if op not in self.rules:
-            rule = self.table[op] if isinstance(op, OpOverload) and op in self.table else None
-            if rule is None and self.composites and isinstance(op, OpOverload) and facts_of(op).composite:
-                rule = op.decompose
-            self.rules[op] = rule
+            rule = rule_in(self.table, op) or (CORE_RULES.get(op) if self.to_core else None)
+            self.rules[op] = op.decompose if rule is None and self.composites and is_composite(op) else rule
         return self.rules[op]
 
     def __call__(self, builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         rule = self.rule_for(node.op)
-        if rule is None or node.op in self.open or node.bindings:
+        if rule is None or node.bindings:
             return KEEP
         if node.op is aten.reshape.default:
             return self._view(builder, args[0], node.result.layout.shape, args[1])
         operands = list(dict.fromkeys(variables_in(args) + variables_in(kwargs)))
         positions = {value: index for index, value in enumerate(operands)}
         key = node.op, _frozen([args, list(kwargs.items())], positions)
+        if key in self.open or len(self.open) > DEPTH_LIMIT:
+            return KEEP
         if key not in self.fragments:
             self.fragments[key] = self._trace(builder.shapes, rule, operands, args, kwargs)
         fragment = self.fragments[key]
         if fragment is None:
             return KEEP
-        self.open.append(node.op)
+        _check_result(node, fragment[1])
+        self.open.append(key)
         outputs = iter(splice(builder, fragment[0], operands, self))
         self.open.pop()
         return map_variables(fragment[1], lambda _: next(outputs))
@@ -78,6 +93,15 @@ class _Decomposer:
             layout = value.layout.reshaped(shape)
         result: Value = builder.append(aten.view.default, (value, spelled), {}, layout, view=True)
         return result
+
+
+def _check_result(node: Node, result: Any) -> None:
+    """Only the first result: PyTorch's own rules differ from its kernels in what they save for backward."""
+    wanted, given = (next((v.layout for v in items_in([nest], Value)), None) for nest in (node.result, result))
+    if wanted is None or wanted.symbolic or (given and (given.dtype, given.shape) == (wanted.dtype, wanted.shape)):
+        return
+    cause = f"The decomposition of {node.op} returns {given or repr(result)}, and the operator returns {wanted}."
+    raise CaptureError(f"{located(cause, node.origin)}\nCorrect it, or take it out of the table.")
 
 
 def _frozen(item: Any, positions: dict[Value, int]) -> Hashable:

@@ -15,6 +15,7 @@ from torchpure.ir.graph import items_in, map_nest, variables_in
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import may_overlap
 from torchpure.ops import exceptions
+from torchpure.ops.corrections import resized_layouts
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result
 from torchpure.ops.twins import pure_twin, twin_call, without_outs
@@ -185,13 +186,15 @@ def _fit_outs(recorder: Recorder, facts: Facts, args: Any, kwargs: Any, outs: li
             return None
         if not inference.whole or inference.result[0] is None:
             return None
-    results = items_in(inference.result, Result)
+    results = [result.layout for result in items_in(inference.result, Result)]
     if len(results) != len(outs):
         raise RuntimeError(f"{facts.op} expected {len(results)} tensors in its out argument, but got {len(outs)}")
+    targets = list(map(recorder.handle_of, outs))
     if twin is not None:
-        check_dtypes(facts, args, kwargs, [r.layout for r in results], list(map(recorder.handle_of, outs)))
-    for out, result in zip(outs, results):
-        _fit(recorder, out, result.layout)
+        check_dtypes(facts, args, kwargs, results, targets)
+    if not all(target.layout.has_shape_of(result) for target, result in zip(targets, results)):
+        for out, layout in zip(outs, resized_layouts(facts, args, kwargs, results)):
+            _fit(recorder, out, layout)
     return Inference([], True, inference.effect)
 
 

@@ -15,6 +15,7 @@ from torchpure.ops.facts import facts_of
 from torchpure.ops.shape_rules import wrapped
 from torchpure.tracing import aliases
 from torchpure.tracing.collectives import COLLECTIVES
+from torchpure.tracing.special_functions import allclose
 from torchpure.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -90,22 +91,9 @@ def _narrow(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         op = aten.narrow.default if isinstance(start, int | torch.SymInt) else op
         return recorder.record(facts_of(op), (tensor, dim, start, length), kwargs)
     start = wrapped(start, tensor.shape[dim])
-    for condition in (start >= 0, length >= 0, start + length <= tensor.shape[dim]):
+    for condition in (start >= 0, length >= 0, start + length >= 0, start + length <= tensor.shape[dim]):
         require(condition)
     return recorder.record(facts_of(aten.slice.Tensor), (tensor, dim, start, start + length), {})
-
-
-def equal(first: torch.Tensor, other: torch.Tensor) -> Any:
-    """As `item` does, these two give a symbol, which C++ could not return."""
-    return first.shape == other.shape and torch.eq(first, other).all().item()
-
-
-def allclose(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return torch.isclose(first, *args, **kwargs).all().item()
-
-
-def _allclose(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    return bool(recorder.redispatch(allclose, *args, **kwargs))
 
 
 def _needs_autograd(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -132,7 +120,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     **dict.fromkeys(_SAMPLERS, _random_like),
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,
-    aten.allclose.default: _allclose,
+    aten.allclose.default: lambda recorder, op, args, kwargs: bool(recorder.redispatch(allclose, *args, **kwargs)),
     aten.lift_fresh.default: _lift_fresh,
     aten.lift_fresh_copy.default: _lift_fresh_copy,
     aten.detach.default: _detach,

@@ -1,0 +1,58 @@
+"""Functions of torch that read values, or `requires_grad`, before any operator is dispatched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchpure._torch.operators import FOREACH_ADD
+from torchpure.ir.graph import items_in
+from torchpure.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from torchpure.tracing.recorder import Recorder
+
+Handler = Callable[["Recorder", Any, Any, dict[str, Any]], Any]
+
+
+def equal(input: torch.Tensor, other: torch.Tensor) -> Any:
+    """As `item` does, this and `allclose` give a symbol, which C++ could not return."""
+    return input.shape == other.shape and torch.eq(input, other).all().item()
+
+
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+def _tensor_split(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """C++ would read a tensor of indices through its data pointer."""
+    if len(args) > 1 and isinstance(args[1], StandIn) and args[1].dtype == torch.int64 and args[1].dim() < 2:
+        args = args[0], args[1].tolist(), *args[2:]
+    return function(*args, **kwargs)
+
+
+def _seeing_requires_grad(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """These choose their operator by it, and a stand-in shows it only while autograd runs."""
+    tensors = items_in([args, list(kwargs.values())], StandIn)
+    if recorder.carries_gradient(list(map(recorder.handle_of, tensors))):
+        recorder.trace.reads_requires_grad = True
+        recorder.need_autograd()
+    return function(*args, **kwargs)
+
+
+def _replaced_by(replacement: Callable[..., Any]) -> Handler:
+    def handler(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        plain = all(isinstance(item, StandIn) for item in items_in([args, list(kwargs.values())], torch.Tensor))
+        return (replacement if plain else function)(*args, **kwargs)
+
+    return handler
+
+
+SPECIAL_FUNCTIONS: dict[Any, Handler] = {
+    **dict.fromkeys([torch.equal, torch.Tensor.equal], _replaced_by(equal)),
+    **dict.fromkeys([torch.allclose, torch.Tensor.allclose], _replaced_by(allclose)),
+    **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
+    **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
+}
