@@ -26,6 +26,7 @@ from tests.subclass_kinds import (
 )
 
 aten = torch.ops.aten
+LIBRARY = torch.library.Library("subclass_tests", "DEF")
 ENTRIES = {
     "capture": torchpure.capture,
     "functionalize": lambda fn, args: torchpure.functionalize(fn),
@@ -206,6 +207,18 @@ def case_function_subclass_through_a_custom_function():
             return gradient * 3
 
     return (lambda x: Shift.apply(x.as_subclass(Metres)) * 2), [(ramp(3).requires_grad_(),)]
+
+
+def case_custom_function_in_a_composite_operator():
+    class Round(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.round()
+
+    if not hasattr(torch.ops.subclass_tests, "halve"):
+        LIBRARY.define("halve(Tensor x) -> Tensor")
+        LIBRARY.impl("halve", lambda x: Round.apply(x / 2), "CompositeImplicitAutograd")
+    return (lambda x: torch.ops.subclass_tests.halve(x)), [(ramp(5),), (ramp(5) * 3,)]
 
 
 def case_plain_operand_comes_first():

@@ -28,7 +28,7 @@ def group_of(boxed: Any) -> Any:
 
 def reduction_of(boxed: Any) -> str:
     """Under the name that functional collectives take."""
-    name: str = torch.distributed.ReduceOp.RedOpType(boxed.op()).name  # type: ignore[call-arg]
+    name: str = torch.distributed.ReduceOp.RedOpType(boxed.op()).name
     return name.lower()
 
 

@@ -45,7 +45,7 @@ _MISSING = object()
 _BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
-_REDUCE = torch.Tensor.__reduce_ex__
+_REDUCE: Any = torch.Tensor.__reduce_ex__
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
     "torch.nn.attention.flex_attention",
@@ -61,7 +61,7 @@ def _recording() -> Listener | None:
     listener = _thread.listener
     if listener is not None:
         for index in range(count_dispatch_modes()):
-            if torch._C._get_dispatch_stack_at(index) is listener:
+            if id(torch._C._get_dispatch_stack_at(index)) == id(listener):
                 return listener
     return None
 
@@ -113,7 +113,7 @@ def own_setup_context(function: type) -> Any:
 
 def _listener_for(function: type) -> Listener | None:
     ours = getattr(function, "runs_unobserved", False)
-    return None if ours or not issubclass(function, Function) or transforms_are_active() else _thread.listener
+    return None if ours or not issubclass(function, Function) or transforms_are_active() else _recording()
 
 
 def _forward(function: type) -> Any:
@@ -132,7 +132,7 @@ def _setup_context(function: type) -> Any:
 
 def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo knows a custom Function's `apply` by that name."""
-    original, listener = _APPLY.__get__(None, function), _thread.listener
+    original, listener = _APPLY.__get__(None, function), _recording()
     if listener is None:
         return original(*args, **kwargs)
     return listener.twins.show(listener.apply_function(function, original, args, kwargs))
@@ -183,8 +183,9 @@ def _to_dlpack(listener: Listener, data: torch.Tensor, *args: Any, **kwargs: Any
 
 
 def _reduce(listener: Listener, tensor: torch.Tensor, protocol: int) -> Any:
-    """A plain tensor would not ask any mode."""
-    return listener.swap(tensor).__reduce_ex__(protocol) if type(tensor) is torch.Tensor else _REDUCE(tensor, protocol)
+    """PyTorch asks no mode before it pickles a plain tensor. A stand-in has a method of its own."""
+    twin = listener.swap(tensor)
+    return twin.__reduce_ex__(protocol) if "__reduce_ex__" in vars(type(twin)) else _REDUCE(twin, protocol)
 
 
 class _Generator:

@@ -12,7 +12,7 @@ __all__ = ["FunctionalTensor", "is_traceable_wrapper_subclass"]
 
 _C: Any = torch._C
 disabled_torch_function = _C._disabled_torch_function_impl
-make_wrapper: Any = torch.Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 set_conj = _C._set_conj
 set_neg = _C._set_neg
 set_data = _C.TensorBase.data.__set__
@@ -88,7 +88,7 @@ def has_own_functions(kind: type) -> bool:
     return kind is not torch.Tensor and kind.__torch_function__ is not disabled_torch_function  # type: ignore[attr-defined]
 
 
-def become(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+def become(tensor: Any, other: Any) -> bool:
     """Turns one Python object into another tensor, which it consumes. False if C++ still holds either."""
     if tensor._use_count() != 1 or other._use_count() != 1:
         return False

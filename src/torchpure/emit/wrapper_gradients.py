@@ -34,4 +34,5 @@ def with_failing_gradients(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
 
     if not (sources and any(map(lacks_gradient, pytree.tree_leaves(result)))):
         return result
-    return pytree.tree_map_only(lacks_gradient, lambda tensor: _NoGradient.apply([tensor], *sources), result)
+    refusing: Any = _NoGradient.apply
+    return pytree.tree_map_only(lacks_gradient, lambda tensor: refusing([tensor], *sources), result)

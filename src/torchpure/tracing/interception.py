@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from torchpure._torch import HigherOrderOperator, dispatch, tensors
+from torchpure._torch.fakes import FakeTensor
 from torchpure.ir.graph import map_nest
 from torchpure.tracing import aliases, gradient_events, higher_order, indexing
 from torchpure.tracing.recorder import Recorder
@@ -37,7 +38,8 @@ class Interceptor(TorchFunctionMode):
         for item in args:
             kind = type(item)
             if kind not in ATOMS and (kind is not StandIn or item.recorder is not recorder):
-                item = swap(item)
+                # A stray fake, such as a graph's `val`, becomes an input only if an operator uses it.
+                item = item if kind is FakeTensor and not recorder.twins.is_expected(item) else swap(item)
                 foreign = foreign or type(item) is not StandIn
             swapped.append(item)
         named = {}

@@ -71,7 +71,7 @@ class StandIn(Shell):
     def __format__(self, spec: str) -> str:
         return format(self.tolist(), spec) if self.dim() == 0 and self.recorder.knows_values(self) else repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.computed is not None or (not self.recorder.closed and self.recorder.live):
             return str(self._escape("__repr__"))
         return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"

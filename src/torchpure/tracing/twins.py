@@ -112,6 +112,9 @@ class Twins:
         """Undoes `swap`, for a result that goes back to user code."""
         return tuple(map(self.show, result)) if type(result) is tuple else self.shown.get(id(result), result)
 
+    def is_expected(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.by_tensor or self.recorder.existed_before(tensor)
+
     def is_traced(self, tensor: torch.Tensor) -> bool:
         kind = type(tensor)
         if isinstance(tensor, StandIn):
@@ -196,7 +199,7 @@ class Twins:
                         f"{layer.kind.__name__} has that size.\nDeclare it as Dim.STATIC, or pass the inner tensor."
                     )
                 for index, number in enumerate((*layout.shape, *layout.strides)):
-                    if type(number) is not int:
+                    if isinstance(number, torch.SymInt):
                         layer.geometry.children[index] = Varying(number)
 
     def _twin_of_part(self, tensor: torch.Tensor) -> tuple[StandIn, Handle]:
@@ -269,7 +272,8 @@ class Twins:
 
     def _give_history(self, twin: torch.Tensor) -> GradientEdge:
         with self.recorder.unobserved():
-            _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], self.recorder)
+            _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], self.recorder)  # type: ignore[no-untyped-call]
+            assert twin.grad_fn is not None
             return GradientEdge(twin.grad_fn, 0)
 
     def attach_hooks(self) -> None:
