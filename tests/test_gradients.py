@@ -416,8 +416,10 @@ def test_saves_no_more_than_eager(make, reentrant):
     assert 0 < saved_bytes(make(model, (x, x)), model, x) <= 1.1 * saved_bytes(model, model, x)
 
 
-def test_saved_tensors_are_freed_without_a_collection(make):
-    program = make(lambda x, y: (x.sin().cos() + y).exp().sum(), [leaf * 1 for leaf in leaves(0)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_saved_tensors_are_freed_without_a_collection(compiled):
+    program = torchpure.capture(lambda x, y: (x.sin().cos() + y).exp().sum(), [leaf * 1 for leaf in leaves(0)])
+    program = program.compile(lambda module, _: module) if compiled else program
     program(*(leaf * 1 for leaf in leaves(1))).backward()
     gc.disable()
     try:

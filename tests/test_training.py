@@ -67,7 +67,7 @@ def captured(step, example=None):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stock_optimizers(name, kind):
     model, optimizer_for = network(), partial(OPTIMIZERS[name], **KINDS[kind])
-    assert_close(train(model, optimizer_for, captured), train(model, optimizer_for), rtol=1e-6, atol=1e-7)
+    assert_close(train(model, optimizer_for, captured), train(model, optimizer_for), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -93,21 +93,23 @@ def test_variants_of_a_step(options):
     assert_close(train(model, optimizer_for, compiled, **options), expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-def test_state_that_does_not_exist_yet(name, kind):
-    model, optimizer_for = network(), partial(OPTIMIZERS[name], **KINDS[kind])
-    assert_close(train(model, optimizer_for, captured, warm_up=0), train(model, optimizer_for, warm_up=0))
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_that_does_not_exist_yet_says_to_run_one_step(name):
+    with pytest.raises(torchpure.CaptureError, match="run one step first"):
+        train(network(), OPTIMIZERS[name], captured, warm_up=0)
 
 
-def test_first_step_that_differs_says_to_run_one():
-    with pytest.raises(torchpure.CaptureError, match="once before capturing"):
-        train(network(), OPTIMIZERS["SGD"], captured, warm_up=0)
-
-
-def test_gradients_cleared_first_need_no_warm_up():
-    model, optimizer_for, options = network(), OPTIMIZERS["AdamW"], {"warm_up": 0, "clear_first": True}
+def test_gradients_cleared_first_may_be_missing_at_capture():
+    model, optimizer_for, options = network(), partial(torch.optim.SGD, lr=0.1), {"warm_up": 0, "clear_first": True}
     assert_close(train(model, optimizer_for, captured, **options), train(model, optimizer_for, **options))
+
+
+def test_gradients_that_accumulate_must_be_as_at_capture():
+    model = nn.Linear(4, 3)
+    program = captured(lambda x, target: functional.cross_entropy(model(x), target).backward())
+    program(*batch(0))
+    with pytest.raises(torchpure.GuardError, match="grad: expected None"):
+        program(*batch(1))
 
 
 def scheduled(model, rate, wrap):

@@ -44,7 +44,7 @@ class _Programs:
         self.function = dynamo.forward_of(_with_equal_sizes(module, self.symbols))
         self.first_floats: dict[int, float] = {}
         self.varying: set[int] = set()
-        """The floats that have changed. They stay in the tensors that Dynamo wraps them in, and the rest are constants."""
+        """The floats that have changed. They stay in Dynamo's tensors, and the rest are constants."""
         self.floats_may_vary = True
         self.programs: list[Program] = []
         self.declined = False

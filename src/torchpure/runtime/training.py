@@ -189,8 +189,9 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
         for standin, tensor in zip(standins, before):
             standin.computed = tensor
     for change in (*recording.updates, *recording.setup):
+        name = change.name.removeprefix("user_code.")
         raise CaptureError(
-            f"A hook or a custom backward assigns `{change.name.removeprefix('user_code.')}`, and a backward graph cannot. "
+            f"A hook or a custom backward assigns `{name}`, and a backward graph cannot. "
             "Copy into a tensor that exists beforehand."
         )
     return tracer, recording
