@@ -253,6 +253,16 @@ def test_size_assumptions_are_checked(consumer):
         assert not x.any()
 
 
+@pytest.mark.parametrize("consumer", [*map(CONSUMERS.get, ("saved", "decomposed")), torch.export.unflatten])
+def test_control_flow(consumer):
+    def step(self, x):
+        _, x = torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * 2), (torch.tensor(0), x))
+        return torch.cond(x.sum() > 0, lambda x: x + self.total.add_(1), lambda x: x - self.total, (x,))
+
+    module, eager = twins(lambda: Stateful(step, total=torch.zeros(4)))
+    assert_same_steps(consumer(torchpure.export(module, example())), eager)
+
+
 @dataclasses.dataclass
 class Box:
     total: torch.Tensor
@@ -269,10 +279,12 @@ def boxed_arguments():
     return Box(torch.randn(3)), TwoTensor(torch.randn(3), torch.randn(3))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("consumer", ["module", "decomposed"])
-def test_objects_and_subclasses(consumer):
+def test_objects_and_subclasses(consumer, compiled):
     run = CONSUMERS[consumer](torchpure.export(boxed, boxed_arguments()))
     assert isinstance(run, torch.fx.GraphModule)
+    run = torch.compile(run, backend="eager") if compiled else run
     seen = []
     for function in (run, boxed):
         box, pair = boxed_arguments()
@@ -280,6 +292,15 @@ def test_objects_and_subclasses(consumer):
         assert (type(new), new.label, type(more)) == (Box, "sum", TwoTensor)
         seen.append([box.total, pair.a, pair.b, new.total, more.a, more.b])
     assert_close(*seen)
+
+
+def test_assignment_with_no_result():
+    def bump(box):
+        box.total = box.total + 1
+
+    box = Box(torch.zeros(3))
+    assert torchpure.export(bump, (box,)).module()(box) is None
+    assert box.total.tolist() == [1, 1, 1]
 
 
 def test_saved_program_is_flat_and_loads_without_torchpure(tmp_path):

@@ -111,6 +111,22 @@ def test_diagonal_keeps_other_elements_out():
     assert_close(torchpure.to_onnx(lambda x: x.diagonal() * 1, (x,))(x)[0], torch.ones(3))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, index, y: x.scatter_(1, index, y),
+        lambda x, index, y: x.scatter_reduce_(1, index, y, "mean"),
+        lambda x, index, y: x.scatter_reduce_(1, index, y, "mean", include_self=False),
+        lambda x, index, y: x.view(2, 2, 4).diagonal(-1, -1, 1).mul_(2),
+        lambda x, index, y: x.index_put_((y > 0,), y[y > 0]),
+        lambda x, index, y: x.copy_(index[0, 0]).mul_(index[0, 1] / 2),
+    ],
+)
+def test_awkward_writes(write):
+    ours, eager = twins(lambda: (torch.randn(4, 4), torch.tensor([[3, 1]]), torch.randn(4, 4)))
+    assert_close((Session(torchpure.to_onnx(write, ours))(*ours), ours), ([write(*eager)], eager))
+
+
 def test_branch_with_a_write():
     def step(self, x):
         return torch.cond(x.sum() > 0, lambda x: x + self.total.add_(1), lambda x: x - self.total, (x,))
@@ -127,6 +143,8 @@ def test_models(name, monkeypatch):
     monkeypatch.delattr(ExportedProgram, "run_decompositions")
     monkeypatch.delattr(torch.export, "export")
     model, inputs = build(name)
+    if "moe" in name or name == "mixtral":
+        model.set_experts_implementation("batched_mm")  # The default is an operator of transformers' own.
     program = torchpure.to_onnx(model, (), inputs(2, 7))
     other = inputs(2, 7)
     with torch.no_grad():

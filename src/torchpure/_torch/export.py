@@ -1,6 +1,7 @@
 """Fills an ExportedProgram."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,14 +21,20 @@ def exported_program(
 ) -> ExportedProgram:
     """The constructor would generate code for the graph and verify it, which takes longer than our whole export.
 
-    So it is given an empty graph, and ours is put in afterwards. Tests call `validate()`.
+    So a blank program is copied and filled. Tests call `validate()`.
     """
-    empty = torch.fx.Graph()
-    empty.output(())
-    program = ExportedProgram(torch.nn.Module(), empty, ExportGraphSignature([], []), module_call_graph=[], **fields)
+    program = copy.copy(_blank_program())
+    vars(program).update({f"_{name}": value for name, value in fields.items()})
     program._graph_module, program._graph_signature, program._module_call_graph = module, signature, calls
     program._guards_code = list(guards)
     return program
+
+
+@cache
+def _blank_program() -> ExportedProgram:
+    empty = torch.fx.Graph()
+    empty.output(())
+    return ExportedProgram(torch.nn.Module(), empty, ExportGraphSignature([], []), {}, {}, [])
 
 
 def argument_code(position: int) -> str:
@@ -44,7 +51,7 @@ class _Code(Source):
         return self.code
 
     @property
-    def guard_source(self) -> GuardSource:  # type: ignore[override]
+    def guard_source(self) -> GuardSource:
         return GuardSource.LOCAL
 
 
@@ -55,6 +62,11 @@ def name_symbols(environment: Any, code: dict[str, str]) -> None:
             environment.var_to_sources[symbol] = [_Code(code[str(symbol)])]
 
 
+def after_hooks(module: torch.nn.Module, function: Callable[[Any], Any]) -> None:
+    """Passes each result of the module through a function. Unlike a hook, that can make it None."""
+    module._compiled_call_impl = lambda *args, **kwargs: function(module._call_impl(*args, **kwargs))
+
+
 def is_module_attribute(name: str) -> bool:
     """Whether the module that `.module()` returns needs the name for itself."""
     return name in _own_attributes()
@@ -62,5 +74,5 @@ def is_module_attribute(name: str) -> bool:
 
 @cache
 def _own_attributes() -> frozenset[str]:
-    blank = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
+    blank = _blank_program().graph_module
     return frozenset({*dir(blank), "range_constraints", "validate_inputs", "_guards_fn", "_in_spec", "_out_spec"})

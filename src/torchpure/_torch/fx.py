@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torchpure._torch.symbols import new_environment
+
 
 def append_node(graph: torch.fx.Graph, name: str, op: str, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
     """As `create_node`, for a name that is valid and new."""
@@ -19,6 +21,12 @@ def append_node(graph: torch.fx.Graph, name: str, op: str, target: Any, args: An
 def is_reserved(name: str) -> bool:
     """Whether fx's generated code needs the name for something else."""
     return name in torch.fx.graph._illegal_names or name == "self"
+
+
+def allow_symbols(fake_mode: Any) -> None:
+    """A consumer that runs a loop on fake tensors makes symbols for it, even where all sizes are static."""
+    if fake_mode.shape_env is None:
+        fake_mode.shape_env = new_environment()
 
 
 _NEED_CODE = ("forward", "_code", "__reduce__", "__reduce_package__")

@@ -11,6 +11,7 @@ import torch
 from onnxscript.function_libs.torch_lib import ops, registration
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
+from torch.fx.traceback import preserve_node_meta
 from torch.onnx._internal.exporter import _core, _flags, _ir_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
@@ -44,7 +45,9 @@ def _registry() -> _registration.ONNXRegistry:
         registry._register(known.fx_target, known)
     for name, functions in registration.default_registry.items():
         target = None if name.startswith(("internal::", "torchvision::")) else _registration._get_overload(name)
-        for is_complex, group in ((False, functions.overloads), (True, functions.complex)) if target else ():
+        if target is None:
+            continue
+        for is_complex, group in ((False, functions.overloads), (True, functions.complex)):
             for function in group:
                 entry = _registration.OnnxDecompMeta(
                     function, target, None, is_complex=is_complex, skip_signature_inference=True
@@ -87,9 +90,9 @@ _promotion_table = cache(type_promotion.TypePromotionTable)
 
 def translate(program: ExportedProgram, fake_mode: Any) -> torch.onnx.ONNXProgram:
     """The program holds only operators that `translates` accepts, and assertions, which ONNX cannot state."""
-    with fake_mode:
+    with fake_mode, preserve_node_meta():
         for module in program.graph_module.modules():
-            promotion = _Promotion(module, _promotion_table())  # type: ignore[arg-type]
+            promotion = _Promotion(module, _promotion_table())
             for node in list(promotion.graph.nodes):
                 if is_assertion(node.target):
                     promotion.graph.erase_node(node)

@@ -9,10 +9,17 @@ import torch
 from torch.export import ExportedProgram
 
 from torchpure._torch import pytree
+from torchpure._torch.export import after_hooks
 from torchpure.boundary.assignments import build_result
 from torchpure.emit.flat_form import Flat, values_for
+from torchpure.emit.late_weights import follow_weights
+from torchpure.emit.wrapper_gradients import with_failing_gradients
 from torchpure.errors import GuardError
 from torchpure.tracing.recording import Recording
+from torchpure.tracing.subclasses import is_ordinary
+
+_NONE = object()
+"""A hook that returned None would leave the flat result."""
 
 
 class _Keywords(dict[str, Any]):
@@ -36,7 +43,9 @@ class Adapter:
             given = self.recording.arguments.match(args, kwargs)
             values, tensors = values_for(self.arguments.slots, self.recording, given)
         except GuardError:
-            if self.arguments.differs and pytree.tree_structure((args, kwargs)) == self.arguments.spec:
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+            is_plain = all(is_ordinary(type(leaf)) for leaf in leaves if isinstance(leaf, torch.Tensor))
+            if self.arguments.differs and is_plain and spec == self.arguments.spec:
                 return None  # A flat call gets flat results.
             raise
         args, kwargs = pytree.tree_unflatten(values, self.arguments.spec)
@@ -52,9 +61,11 @@ class Adapter:
             leaves[slot.index] = item
         known = keywords.tensors + [given.tensor for given in recording.inputs[len(keywords.tensors) :]]
         assigned = [update for update in recording.updates if isinstance(update.holder, int)]
-        return build_result(
-            recording, assigned, keywords.arguments, map(leaves.get, range(len(recording.leaves))), known
-        )
+        inputs, ordered = list(known), map(leaves.get, range(len(recording.leaves)))
+        result = build_result(recording, assigned, keywords.arguments, ordered, known)
+        if result is None:
+            return _NONE if assigned else None
+        return with_failing_gradients(result, inputs) if recording.trace.has_subclasses else result
 
 
 class AdaptedProgram(ExportedProgram):
@@ -62,8 +73,12 @@ class AdaptedProgram(ExportedProgram):
 
     def module(self, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
         module = super().module(*args, **kwargs)
-        module.register_forward_pre_hook(self.adapter.before, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self.adapter.after, with_kwargs=True)
+        module.register_forward_pre_hook(torch.compiler.disable(self.adapter.before), prepend=True, with_kwargs=True)
+        module.register_forward_hook(torch.compiler.disable(self.adapter.after), with_kwargs=True)
+        if self.adapter.recording.updates and not self.adapter.recording.result_count:
+            after_hooks(module, lambda result: None if result is _NONE else result)
+        if any(part.is_meta for part in self.adapter.recording.parts):
+            module.register_load_state_dict_post_hook(follow_weights)
         return module
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:

@@ -74,8 +74,8 @@ class _Former:
                 return self.of(result)
             case Constant(name=name, value=value) if type(value) in self.constants:
                 return Slot(name, constant=value)
-            case Tree(definition=definition) if pytree.SUPPORTED_NODES.get(definition.type) is definition:
-                return _Container(definition.type, structure.context, [self.of(child) for child in structure.children])
+            case Tree(definition=definition, context=context, children=children) if _is_registered(definition):
+                return _Container(definition.type, context, [self.of(child) for child in children])
         self.differs = True
         match structure:
             case Tree(children=children):
@@ -102,18 +102,19 @@ class _Arguments(_Former):
         super().__init__()
         trace = recording.trace
         self.tensors = iter(recording.inputs)
-        self.parts = enumerate(trace.inputs)
+        names = (name for given in recording.inputs for name in given.part_names)
+        self.parts = map(Slot, names, range(len(trace.inputs)), trace.inputs)
         self.numbers = enumerate(trace.numbers, len(trace.inputs))
         self.inside = False
+        """Whether a tensor argument is being taken apart."""
 
     def leaf(self, leaf: Leaf) -> Any:
         if leaf.kind is not torch.Tensor:
             return Slot(leaf.name, *next(self.numbers))
         if self.inside:
-            return Slot(self.names.pop(0), *next(self.parts))
-        given = next(self.tensors)
-        self.inside, self.names = True, list[str](given.part_names)
-        form = self.of(given.structure)
+            return next(self.parts)
+        self.inside = True
+        form = self.of(next(self.tensors).structure)
         self.inside = False
         return form
 
@@ -228,6 +229,10 @@ def flat_results(recording: Recording) -> Flat:
     finally:
         snapshot.undo(snapshot.changes())
     return _flat(form, former)
+
+
+def _is_registered(definition: pytree.NodeDef) -> bool:
+    return pytree.SUPPORTED_NODES.get(definition.type) is definition
 
 
 def _count_leaves(structure: Structure) -> int:

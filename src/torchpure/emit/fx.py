@@ -95,6 +95,7 @@ class FxBuilder:
         self.names = Names()
         self.nodes: dict[Any, Any] = {}
         self.attributes: dict[str, Any] = {}
+        self.origin: Origin | None = None
 
     def placeholder(self, name: str, variable: Value | Number | None = None, val: Any = None) -> torch.fx.Node:
         """The name comes from `self.names`."""
@@ -110,7 +111,10 @@ class FxBuilder:
 
     def _refer(self, item: Any) -> Any:
         if isinstance(item, Graph):
-            return self._attribute("body", _module_of(item, [], self.metadata))
+            fx.allow_symbols(self.metadata.fake_mode)
+            body = self._attribute("body", _module_of(item, [], self.metadata))
+            body.meta = self.metadata.of(self.origin)
+            return body
         return self.nodes[item]
 
     def finish(self, graph: Graph) -> torch.fx.GraphModule:
@@ -129,6 +133,7 @@ class FxBuilder:
         return fx.lazy_module(self.attributes, self.graph)
 
     def _add(self, node: Node, used: set[Any]) -> None:
+        self.origin = node.origin
         args = tuple(map_nest(node.args, _REFERENCES, self._refer))
         kwargs = map_nest(node.kwargs, _REFERENCES, self._refer)
         call = fx.append_node(self.graph, self.names.for_call(node.op), "call_function", node.op, args, kwargs)

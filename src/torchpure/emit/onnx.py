@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import onnx_ir
 import torch
-from onnx_ir.passes import Sequential, common
+from onnx_ir.passes import common
 
 from torchpure._torch import expressions, onnx, pytree
 from torchpure._torch.dispatch import undisturbed
@@ -35,7 +36,10 @@ def to_onnx_program(graph: Graph, shapes: Shapes, interface: Interface, metadata
             "Write it with other operators, or use torchpure.export."
         ) from error
     # `ONNXProgram.optimize()` is left to the user: it takes longer than all the rest, and runtimes repeat its work.
-    Sequential(common.InlinePass(), common.RemoveUnusedNodesPass(), common.OutputFixPass())(program.model)
+    common.InlinePass()(program.model)
+    _spell_out_casts(program.model)
+    common.RemoveUnusedNodesPass()(program.model)
+    common.OutputFixPass()(program.model)
     _rename(program.model, interface)
     return program
 
@@ -74,6 +78,16 @@ def _unique(name: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
+
+
+def _spell_out_casts(model: onnx_ir.Model) -> None:
+    """ONNX Runtime warns of each `CastLike` of a constant."""
+    for node in model.graph.all_nodes():
+        like = node.inputs[1] if node.op_type == "CastLike" else None
+        if like is not None and (dtype := (onnx_ir.convenience.get_const_tensor(like) or like).dtype) is not None:
+            node.op_type = "Cast"
+            node.attributes.add(onnx_ir.AttrInt64("to", dtype))
+            node.resize_inputs(1)
 
 
 def _rename(model: Any, interface: Interface) -> None:

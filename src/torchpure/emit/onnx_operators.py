@@ -45,21 +45,31 @@ def _scatter_reduce(base: Tensor, dim: int, index: Tensor, source: Tensor, reduc
     return total.div(count, rounding_mode=None if base.is_floating_point() else "floor")
 
 
+def _decomposed_in_training(op: OpOverload) -> Callable[..., Any]:
+    """The translator normalises with the running statistics, whatever `training` says."""
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        decomposition = onnx.decomposition_of(op) if facts_of(op).argument("training", args, kwargs) else None
+        return NotImplemented if decomposition is None else decomposition(*args, **kwargs)
+
+    return rule
+
+
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten.native_batch_norm.default,
+)
 # PyTorch's own forms of these go through strides, need special sizes, or let a NaN spread from other elements.
 _OWN_RULES: dict[Any, Callable[..., Any]] = {
     aten.diagonal.default: _diagonal,
     **OUTSIDE_CORE,
+    **{op: _decomposed_in_training(op) for op in _BATCH_NORMS},
     aten.copy.default: lambda old, new, non_blocking=False: new.to(old.dtype).expand(old.shape).clone(),
     aten.scatter.src: _scatter_of_equal_shapes(aten.scatter.src),
     aten.scatter_add.default: _scatter_of_equal_shapes(aten.scatter_add.default),
     aten.scatter_reduce.two: _scatter_reduce,
 }
-# The translator gives these the running statistics, whatever `training` says.
-_TRAINING_NORMS = (
-    aten._native_batch_norm_legit_functional.default,
-    aten._native_batch_norm_legit.no_stats,
-    aten.native_batch_norm.default,
-)
 
 
 class _Table(Mapping[Any, Callable[..., Any]]):
@@ -67,7 +77,7 @@ class _Table(Mapping[Any, Callable[..., Any]]):
 
     def __getitem__(self, op: OpOverload) -> Callable[..., Any]:
         rule = _OWN_RULES.get(op)
-        if rule is None and (op in _TRAINING_NORMS or not onnx.translates(op)):
+        if rule is None and not onnx.translates(op):
             rule = onnx.decomposition_of(op) or (op.decompose if facts_of(op).composite else None)
         if rule is None:
             raise KeyError(op)

@@ -41,7 +41,8 @@ def export(
     graph = passes.apply(portable(plan.graph, shapes, plan.interface.written, state), shapes)
     guards = guard_code(recording, plan.interface.arguments.slots)
     program = to_exported_program(graph, plan.interface, Metadata(fake_mode_for(recording), module), guards)
-    if plan.interface.arguments.differs or plan.interface.results.differs:
+    on_meta = any(handle.layout.device.type == "meta" for handle in recording.trace.inputs)
+    if plan.interface.arguments.differs or plan.interface.results.differs or on_meta:
         return adapted(program, Adapter(recording, plan.interface.arguments, plan.interface.results))
     return program
 

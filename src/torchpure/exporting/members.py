@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind
 from torchpure._torch.dispatch import undisturbed
 from torchpure._torch.modules import is_persistent
 from torchpure.emit.exported_program import AttributeNames, Member
+from torchpure.tracing.facades import without_own_class
 from torchpure.tracing.structure import Flattener
 from torchpure.tracing.subclasses import take_apart
 
@@ -18,7 +19,8 @@ def parts_of(tensor: torch.Tensor, name: str) -> list[tuple[str, torch.Tensor]]:
     """The plain tensors that a tensor is or holds."""
     flatten = Flattener()
     take_apart(tensor, name, flatten)
-    return [(path, part) for path, part in zip(flatten.names, flatten.leaves) if isinstance(part, torch.Tensor)]
+    pairs = zip(flatten.names, flatten.leaves)
+    return [(path, without_own_class(part)) for path, part in pairs if isinstance(part, torch.Tensor)]
 
 
 class Members:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -86,12 +86,17 @@ class Plan:
         self.members.write([members[value] for value in last if value in members])
         self.outputs.overwritten.update(last)
         # The signature tells writes apart by their output, and `.module()` returns the input in that output's place.
-        holders: dict[Value, Handle | None] = {}
+        writes: dict[Value, Value] = {}
         for given, handle in last.items():
-            value = self._new_contents(given, handle)
-            value = self.builder.call(aten.clone.default, value) if value in holders else value
-            holders[value] = in_place.get(given)
-        self.graph.outputs = [*holders, *(self._result(item, holders) for item in results)]
+            writes[self._apart_from(writes, self._new_contents(given, handle))] = given
+        returned = {in_place[given]: value for value, given in writes.items() if given in in_place}
+        self.graph.outputs = [
+            *writes,
+            *(
+                (returned.get(item) or self._result(item, writes)) if isinstance(item, Handle) else item
+                for item in results
+            ),
+        ]
         return list(last)
 
     def _state(self) -> Iterator[tuple[Value, Member]]:
@@ -154,16 +159,14 @@ class Plan:
             value = self.builder.call(aten.copy.default, given, value)
         return value
 
-    def _result(self, item: Any, holders: dict[Value, Handle | None]) -> Any:
-        if not isinstance(item, Handle):
-            return item
-        if (same := next((value for value, holder in holders.items() if holder is item), None)) is not None:
-            return same
-        value = self.outputs.of(item)
-        if value in holders:
-            value = self.builder.call(aten.clone.default, value)
-        if item.layout.dense and item.storage.space is None:
-            value = self.builder.with_strides(value, item.layout)
+    def _apart_from(self, taken: Container[Value], value: Value) -> Value:
+        result: Value = self.builder.call(aten.clone.default, value) if value in taken else value
+        return result
+
+    def _result(self, handle: Handle, writes: Container[Value]) -> Value:
+        value = self._apart_from(writes, self.outputs.of(handle))
+        if handle.layout.dense and handle.storage.space is None:
+            value = self.builder.with_strides(value, handle.layout)
         return self.lowering.with_failing_gradient(value)
 
 

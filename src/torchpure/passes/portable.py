@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchpure.ir.graph import Graph, Value, map_variables, variables_in
+from torchpure.ir.origin import Origin
 from torchpure.ops.builder import Builder
 from torchpure.ops.inference import Shapes
 from torchpure.passes.decompose import Table, decompose
@@ -34,7 +35,7 @@ def _unfold(base: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim %= base.dim()
     starts = torch.arange(base.unfold(dim, size, step).shape[dim], device=base.device) * step
     indices = starts[:, None] + torch.arange(size, device=base.device)
-    return base.index_select(dim, indices.flatten()).unflatten(dim, indices.shape).movedim(dim + 1, -1)
+    return torch.unflatten(base.index_select(dim, indices.flatten()), dim, indices.shape).movedim(dim + 1, -1)
 
 
 OUTSIDE_CORE: Table = {aten.diagonal_scatter.default: _diagonal_scatter, aten.unfold.default: _unfold}
@@ -55,11 +56,12 @@ def portable(graph: Graph, shapes: Shapes, written: Collection[Value], state: Co
 def _with_opaque_reads(graph: Graph, shapes: Shapes, single: set[Value]) -> Graph:
     """AOTInductor 2.13 takes a buffer of one element for a constant, written or not, unless a reduction reads it."""
     builder = Builder(shapes)
-    reads = {
-        value: builder.call(aten.amax.default, value, list(range(len(value.layout.shape))), True)
-        for value in graph.inputs
-        if isinstance(value, Value) and value in single and not value.layout.dtype.is_complex
-    }
+    reads: dict[Value, Value] = {}
+    for node in graph.nodes:
+        for value in node.operands:
+            if value in single and value not in reads and not value.layout.dtype.is_complex:
+                builder.origin = node.origin
+                reads[value] = builder.call(aten.amax.default, value, list(range(len(value.layout.shape))), True)
     inputs = map_variables(graph.inputs, lambda value: reads.get(value, value))
     outputs = splice(builder, graph, inputs, lambda *_: KEEP, keep_origins=True)
     return replace(builder.graph, inputs=graph.inputs, outputs=outputs)
@@ -67,16 +69,17 @@ def _with_opaque_reads(graph: Graph, shapes: Shapes, single: set[Value]) -> Grap
 
 def _with_lasting_copies(graph: Graph, shapes: Shapes, written: set[Value]) -> Graph:
     """AOTInductor drops the `clone` of a buffer that it then overwrites. It keeps a `where`."""
-    snapshots: set[Value] = set()
+    snapshots: dict[Value, Origin | None] = {}
     for node in graph.nodes:
         if node.op in _COPIED_OPERAND:
             source = node.args[_COPIED_OPERAND[node.op]]
             if (source.base or source) in written or (source.base or source) in snapshots:
-                snapshots.add(node.result)
+                snapshots[node.result] = node.origin
     builder = Builder(shapes)
     lasting = {}
     for output in dict.fromkeys(variables_in(graph.outputs)):
         if (output.base or output) in snapshots:
+            builder.origin = snapshots[output.base or output]
             always = builder.call(aten.full.default, [], True, dtype=torch.bool, device=output.layout.device)
             lasting[output] = builder.call(aten.where.self, always, output, output)
     outputs = map_variables(graph.outputs, lambda output: lasting.get(output, output))
