@@ -6,5 +6,18 @@ from torchpure.exporting import export, to_onnx
 from torchpure.inspection.check import Report, check
 from torchpure.live import functionalize
 from torchpure.program import Program, capture
+from torchpure.reinplacing import reinplace
 
-__all__ = ["CaptureError", "GuardError", "Program", "Report", "backend", "capture", "check", "export", "functionalize", "to_onnx"]
+__all__ = [
+    "CaptureError",
+    "GuardError",
+    "Program",
+    "Report",
+    "backend",
+    "capture",
+    "check",
+    "export",
+    "functionalize",
+    "reinplace",
+    "to_onnx",
+]

@@ -16,7 +16,7 @@ from torchpure.emit.fx import to_fx
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph
 from torchpure.passes.pipeline import Passes
-from torchpure.passes.symbols import bind_symbols
+from torchpure.passes.symbols import bind_symbols, pin_strides
 from torchpure.purify.epilogue import Lowered, finish
 from torchpure.purify.gradients import GradientLowering
 from torchpure.purify.lowering import Lowering
@@ -36,6 +36,7 @@ class Stages:
         self.lowered = self._finish(Lowering(self.trace, self.accesses))
         self.graph = passes.simplify(self.lowered.graph, self.shapes)
         """The pure graph, with its symbols still implicit."""
+        pin_strides(self.graph, self.shapes)
         self.training: Stages | None = None
         """The same function with autograd's history kept, where `needs_history` and the example is differentiable."""
 

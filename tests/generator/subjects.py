@@ -17,6 +17,8 @@ REFUSALS = (
     "puts a hook on an argument whose memory it also writes",
     "share memory that the program writes",
     "conjugate or negative bit",
+    "a forward and a backward graph cannot",
+    "reads elements outside its operand",
 )
 
 
@@ -45,6 +47,8 @@ def _exported(function, args, dynamic_shapes):
 
 
 def _is_lenient(report):
+    if "is a view and its base or another view of its base has been modified" in str(report.eager_error):
+        return report.candidate_error is None
     return any(LENIENCY in item.detail for item in report.differences) and all(
         item.kind == "gradient" for item in report.differences
     )

@@ -33,6 +33,8 @@ class Environment(ShapeEnv):
         """For a guard: the user's line that led to it."""
         self.smallest: dict[Any, int] = {}
         """The sizes below `GENERIC` that the trace has been shown to serve."""
+        self.strides: list[Any] = []
+        """The symbols that stand for gaps between an input's rows."""
         self._pretended: dict[Any, Any] | None = None
 
     def new_size(self, name: str, example: int, low: int, high: int | None, may_be_zero: bool = False) -> Any:

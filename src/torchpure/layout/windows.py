@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torchpure._torch.symbols import Size, example_of, guarded, surely, surely_equal
 from torchpure.layout.layout import Layout
@@ -41,8 +42,8 @@ class Window(NamedTuple):
             and mine.has_strides_of(theirs)
         )
 
-    def spans(self, other: Window) -> bool:
-        return other.layout.empty or (guarded(self.start <= other.start) and guarded(other.stop <= self.stop))
+    def spans(self, other: Window, decide: Callable[[Any], bool] = guarded) -> bool:
+        return other.layout.empty or (decide(self.start <= other.start) and decide(other.stop <= self.stop))
 
 
 def may_overlap(first: Window, second: Window) -> bool:

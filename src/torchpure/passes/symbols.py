@@ -10,7 +10,7 @@ import torch
 from torchpure._torch import expressions
 from torchpure._torch.symbols import SYMBOLIC, expression_of
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Graph, Node, Number, Value, map_nest
+from torchpure.ir.graph import Graph, Node, Number, Value, items_in, map_nest
 from torchpure.ir.origin import Origin, located
 from torchpure.ops.inference import Shapes
 
@@ -134,3 +134,14 @@ class _Binder:
                 return self._emit(operator.floordiv, shifted, line[1]) if line[1] != 1 else shifted
         cause = f"The size {expression} cannot be computed from the program's inputs."
         raise CaptureError(f"{located(cause, self.origin)}\nPass it as an argument, or as a size of one.")
+
+
+def pin_strides(graph: Graph, shapes: Shapes) -> None:
+    """Guards each input stride that a graph would have to read, since a back end may give its inputs others."""
+    strides = getattr(shapes.environment, "strides", ()) if shapes.has_symbols else ()
+    if strides:
+        nests = [graph.outputs, *([node.args, list(node.kwargs.values())] for node in graph.nodes)]
+        used = {symbol for number in items_in(nests, SYMBOLIC) for symbol in expression_of(number).free_symbols}
+        for stride in strides:
+            if expression_of(stride) in used:
+                int(stride)

@@ -99,6 +99,7 @@ class _Epilogue:
         self.given = [Value(item.layout) if isinstance(item, Value) else Number(item) for item in lowering.graph.inputs]
         self.received: dict[int, Any] = {}
         self.replayed: dict[Handle, Value] = dict(zip(self.trace.inputs, self.given))
+        self.returned: dict[Handle, Value] = {}
         self.flat_roots: dict[Handle, Value] = {}
         self.writes = self.outputs.add_writes()
         self.position_of: dict[Handle, int] = {}
@@ -148,6 +149,11 @@ class _Epilogue:
         return self.step(function, value, how, like=handle)  # type: ignore[no-any-return]
 
     def result(self, handle: Handle) -> Value:
+        if handle not in self.returned:
+            self.returned[handle] = self._result(handle)
+        return self.returned[handle]
+
+    def _result(self, handle: Handle) -> Value:
         storage = handle.storage
         natural = handle.layout.dense or storage not in self.lowering.memories
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:

@@ -15,7 +15,7 @@ from torchpure.ops.on_copies import call_on_copies, run_on_copies
 from torchpure.purify import views
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
-from torchpure.purify.memory import Memory
+from torchpure.purify.memory import Memory, holds
 from torchpure.purify.sharing import Access
 from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace, is_differentiable
 
@@ -32,6 +32,8 @@ class GradientLowering(Lowering):
         """`wanted` says which inputs a gradient may flow to."""
         super().__init__(trace, accesses)
         self.wanted = wanted
+        self.fresh_windows: dict[Storage, set[Handle]] = {}
+        """Results of `as_strided` whose memory has not been written since."""
         self.hooked: set[Handle] = set()
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
@@ -84,6 +86,8 @@ class GradientLowering(Lowering):
 
     def write(self, handle: Handle, value: Value, tracked: bool) -> None:
         memory, family = self.memories[handle.storage], handle.family
+        for member in memory.members if self.fresh_windows else ():
+            self.fresh_windows.pop(member.storage, None)
         self.open_log(memory, family) if tracked and value.differentiable else self.log_of(memory)
         for owner, log in memory.logs.items():
             if tracked and owner is family:
@@ -122,10 +126,28 @@ class GradientLowering(Lowering):
         if not call.tracked:
             return self.without_gradient(value)
         is_view = bool(call.results) and call.results[0].view is call
+        if value.differentiable and handle not in call.written:
+            self._check_window(call, handle)
         if is_view or handle in call.written or not self._overwritten(handle, self.position):
             return value
         self.doomed.append(self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable))
         return self.doomed[-1]
+
+    def _check_window(self, call: Call, handle: Handle) -> None:
+        """Until their memory is written, eager drops the gradient of elements that `as_strided` reads outside its operand."""
+        if not isinstance(handle, Handle) or not handle.storage.facts.windows:
+            return
+        members = self.memories[handle.storage].members
+        unwritten_input = handle.storage.space is not None and not any(m.storage.facts.written for m in members)
+        step = handle
+        while (parent := step.parent) is not None:
+            if step in self.fresh_windows.get(handle.storage, ()) and not holds(parent.window, step.window):
+                if not (unwritten_input and parent is handle.storage.origin):
+                    cause = (
+                        "`as_strided` reads elements outside its operand, and eager's gradient for those cannot be had."
+                    )
+                    raise CaptureError(f"{located(cause, call.origin)}\nCall it on the base, or under no_grad.")
+            step = parent
 
     def _overwritten(self, handle: Handle, since: int) -> bool:
         return isinstance(handle, Handle) and handle.storage.facts.last_write >= since
@@ -155,6 +177,8 @@ class GradientLowering(Lowering):
 
     def lower_view(self, call: Call) -> None:
         parent = call.args[0]
+        if call.op is aten.as_strided.default:
+            self.fresh_windows.setdefault(parent.storage, set()).add(call.result)
         if parent.storage not in self.memories and call.op is aten.view.dtype:
             self.values[call.result] = self.detach(self.values[parent])
             if call.result.layout.dtype != parent.layout.dtype:

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import torch
 
-from torchpure._torch.symbols import Size, guarded
+from torchpure._torch.symbols import Size, guarded, surely
 from torchpure.ir.graph import Value
-from torchpure.layout.boxes import boxes_meet
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, cut_from, may_overlap
 from torchpure.ops.builder import Builder
 from torchpure.purify.log import Log
-from torchpure.purify.places import Place, places_of
+from torchpure.purify.places import Place, meet, places_of
 from torchpure.tracing.trace import Handle
 
 aten = torch.ops.aten
 
 
-def holds(outer: Window, inner: Window) -> bool:
+def holds(outer: Window, inner: Window, decide: Callable[[Any], bool] = guarded) -> bool:
     """Whether every element of `inner` can be reached through views of `outer`."""
     if inner.layout.empty:
         return True
     if outer.layout.dtype == torch.bool and inner.layout.dtype != torch.bool:
         return False  # A copy of a bool keeps only whether its byte is zero.
     if outer.layout.dense:
-        return outer.spans(inner)
+        return outer.spans(inner, decide)
     return cut_from(outer, Window(inner.layout.without_repeats, inner.start)) is not None
 
 
@@ -45,8 +46,8 @@ class Memory:
                 member
                 for member in members
                 if not member.layout.overlaps_itself
-                and all(holds(member.window, other.window) for other in members if other is not member)
-                and all(holds(member.window, other) for other in others)
+                and all(holds(member.window, other.window, surely) for other in members if other is not member)
+                and all(holds(member.window, other, guarded if len(members) == 1 else surely) for other in others)
             ),
             None,
         )
@@ -98,12 +99,12 @@ class Memory:
         if first.layout.empty or second.layout.empty:
             return False
         one, other = self.place_of(first), self.place_of(second)
-        if (
-            one.frame is other.frame
-            and not (one.tangled or other.tangled)
-            and one.frame.op is not aten.as_strided.default
-        ):
-            return boxes_meet(one.box, other.box)
+        # Two places in a window that overlaps itself may be one element.
+        plain = not (one.tangled or other.tangled) and not any(
+            h.layout.overlaps_itself or h.tangled for h in (first, second)
+        )
+        if plain and not meet(one, other):
+            return False
         return may_overlap(first.window, second.window)
 
     def place_of(self, handle: Handle) -> Place:
@@ -172,8 +173,8 @@ def _flip_signs(place: Place, layout: Layout) -> Place:
 def _flat(members: list[Handle], others: list[Window]) -> Window:
     """A new tensor's flat root starts where its storage does."""
     windows = [member.window for member in members] + [window for window in others if not window.layout.empty]
-    start = reduce(lambda a, b: a if guarded(a <= b) else b, (window.start for window in windows))
-    stop = reduce(lambda a, b: b if guarded(a <= b, unknown=True) else a, (window.stop for window in windows))
+    start = reduce(torch.sym_min, (window.start for window in windows))
+    stop = start + reduce(torch.sym_max, (window.stop - start for window in windows))
     dtypes = {window.layout.dtype for window in windows}
     if len(dtypes) > 1:
         # Gradients survive only in a floating root.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.symbols import Size, key_of, surely_same_shape
-from torchpure.layout.boxes import Box, with_range
+from torchpure._torch.symbols import Size, key_of, surely, surely_same_shape
+from torchpure.layout.boxes import Box, boxes_meet, with_range
 from torchpure.layout.layout import inverse_permutation
 from torchpure.layout.windows import Cut
 from torchpure.ops.facts import facts_of
@@ -163,3 +163,41 @@ def places_of(parent: Place, call: Call) -> list[Place]:
         return places
     args = tuple(argument(given.name) for given in facts.arguments[1:] if not given.kwarg_only)
     return [parent.child(call.op, args, shape, handle.layout.dtype)]
+
+
+def lineage(place: Place) -> Iterator[tuple[Place, Box, Place | None]]:
+    """Each frame around a place, from the innermost: the frame, the box in it, and the frame that came before."""
+    below, step = None, place
+    while True:
+        yield step.frame, step.box, below
+        below = step.frame
+        if below.parent is None:
+            return
+        step = below.parent
+
+
+def meet(first: Place, second: Place) -> bool:
+    """False only if the two share no element."""
+    around = {frame: (box, below) for frame, box, below in lineage(first)}
+    for frame, box, below in lineage(second):
+        if frame in around:
+            return boxes_meet(around[frame][0], box) and not _cut_apart(around[frame][1], below)
+    return False
+
+
+def _cut_apart(first: Place | None, second: Place | None) -> bool:
+    """Boxes cannot cut a dimension of symbolic size, but two cuts of one such dimension may still be disjoint."""
+    if first is None or second is None or first.parent is not second.parent:
+        return False
+    one, other = _range_of(first), _range_of(second)
+    return bool(one and other and one[0] == other[0] and (surely(one[2] <= other[1]) or surely(other[2] <= one[1])))
+
+
+def _range_of(place: Place) -> tuple[int, Size, Size] | None:
+    if place.op is aten.select.int:
+        dim, start, stop = *place.args, place.args[1] + 1
+    elif place.op is aten.slice.Tensor:
+        dim, start, stop = place.args[0], 0 if place.args[1] is None else place.args[1], place.args[2]
+    else:
+        return None
+    return (dim, start, stop) if stop is not None and surely(start >= 0) and surely(stop >= 0) else None

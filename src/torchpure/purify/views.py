@@ -26,7 +26,7 @@ def read_view(builder: Builder, op: OpOverload, parent: Value, args: Sequence[An
     if op in RESHAPES:
         return builder.reshape(parent, shape, args[0] if args else None)
     if op in IDENTITIES:
-        return parent
+        return builder.call(op, parent) if args else parent  # Arguments mark a place that needs a value of its own.
     if op in _SIGN_FLIPS:
         return builder.call(_SIGN_FLIPS[op], parent)
     if op is aten.as_strided.default:

@@ -119,6 +119,7 @@ class Symbols:
             else:
                 if (name, dim) not in self.strides:
                     self.strides[name, dim] = self.environment.new_size("stride", stride, 1, None)
+                    self.environment.strides.append(self.strides[name, dim])
                 strides[dim], example = self.strides[name, dim], stride
             reach, example = strides[dim] * shape[dim], example * int(layout.shape[dim])
         return strides

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from torchpure._torch.modules import MEMBER_TABLES
+from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
@@ -130,7 +131,7 @@ def keeps_user_state(kind: type) -> bool:
         return True
     module = f"{kind.__module__}."
     closed = module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_CLOSED_PACKAGES)
-    return not closed and not issubclass(kind, type | enum.Enum | types.ModuleType)
+    return not closed and not issubclass(kind, (type, enum.Enum, types.ModuleType, *SYMBOLIC))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -256,7 +256,9 @@ class Recorder(DispatchMode):
             if inference.whole:
                 return self.add_inferred(facts, given, named, operands, inference)
             body = inference.body
-        self.trace.stride_readers.update(operands)
+        formats = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.memory_format))
+        if not (facts.name in ("to", "type_as") or facts.name.endswith("dropout")) or any(formats):
+            self.trace.stride_readers.update(operands)  # Strides may have chosen the body.
         if body is None:
             with self, inside_composite(None if own_rule else self.autocast):
                 return run_body(facts, args, kwargs, self.trace.shapes.has_symbols)
