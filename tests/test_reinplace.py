@@ -173,6 +173,18 @@ def test_outs_allocate_nothing():
     assert allocations(torchpure.capture(into_outs, (x,), remove="mutations_and_views"), x) == []
 
 
+def test_a_read_across_old_and_new_rows_is_a_view():
+    def function(cache, row):
+        for layer in range(4):
+            cache[layer, 0, :, 20] = row
+            row = cache[layer, 0, :, :21].sum(1)
+        return row
+
+    args = torch.randn(4, 2, 3, 32, 8), torch.randn(3, 8)
+    agrees(function, *args)
+    assert allocations(torchpure.capture(function, args), *args) == [args[1].nbytes] * 4
+
+
 def test_dead_temporaries_are_used_again():
     x = torch.randn(8)
     assert allocations(torchpure.capture(lambda x: ((x * 2).sin() + 1).relu(), (x,)), x) == [x.nbytes]

@@ -13,7 +13,8 @@ from torchpure._torch.tensors import no_subclass_functions
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.example import Example
 from torchpure.boundary.signature import Signature
-from torchpure.runtime.runners import Compiler, Runners
+from torchpure.runtime.execution import Compiler
+from torchpure.runtime.runners import Runners
 from torchpure.stages import Stages, record
 from torchpure.tracing.facades import has_own_class
 

@@ -12,7 +12,7 @@ from torchpure._torch import OpOverload
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.boundary.signature import Signature
 from torchpure.emit.fx import to_fx
-from torchpure.ir.graph import Graph, Node, Number, Value
+from torchpure.ir.graph import Graph, Node, Number
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
 from torchpure.passes import reinplace as reinplacing
@@ -28,6 +28,7 @@ from torchpure.stages import fake_mode_for
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.record import Tracer
 from torchpure.tracing.recording import Recording
+from torchpure.tracing.trace import Handle
 
 
 def reinplace(
@@ -85,7 +86,7 @@ def _pure_graph(recording: Recording, example: Sequence[Any]) -> Graph:
         raise ValueError("Expected a pure graph, but this one writes an input or reaches outside it.")
     lowering = Lowering(trace, accesses)
     lowering.run()
-    leaves = (lowering.read(leaf) if isinstance(leaf, Value) else leaf for leaf in recording.leaves)
+    leaves = (lowering.read(leaf) if isinstance(leaf, Handle) else leaf for leaf in recording.leaves)
     given = [lowering.values[handle] for handle in trace.inputs]
     outputs = recording.result.build(leaves, given)
     tensors = iter(given)

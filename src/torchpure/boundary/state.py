@@ -73,8 +73,9 @@ def _find(given: Input) -> torch.Tensor:
     for slot, tensor in zip(given.slots, found):
         if tensor is not found[0]:
             raise GuardError(f"{slot.name}: expected the same tensor as {given.name}, but got another. Capture again.")
-    given.tensor = found[0]
-    return given.tensor
+    present: torch.Tensor = found[0]
+    given.tensor = present
+    return present
 
 
 def _check(change: Change) -> None:

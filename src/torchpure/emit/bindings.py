@@ -39,7 +39,8 @@ def _kind(item: Any) -> Hashable:
         return Value if item.layout.shape else item.layout.dtype
     if isinstance(item, list | tuple):
         return min(len(item), 2), frozenset(map(_kind, item))
-    return type(item.symbol if isinstance(item, Number) else item)
+    kind: Any = type(item.symbol if isinstance(item, Number) else item)
+    return kind
 
 
 def _example(variable: Value | Number) -> Any:
@@ -62,6 +63,9 @@ class _Dispatched(Exception):
 
 
 class _Trap(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _Dispatched(op, _identity(args), {name: _identity(item) for name, item in (kwargs or {}).items()})
 

@@ -12,6 +12,7 @@ from torchpure.emit.bindings import fastest_callable
 from torchpure.ir.graph import Graph, Node, Number, Value, items_in
 from torchpure.ir.interpreter import last_uses
 from torchpure.ir.tracebacks import lead_to_origin
+from torchpure.ops.facts import facts_of
 
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Any]]
@@ -105,7 +106,9 @@ def _as_index(node: Node) -> Any:
     """`aten.slice` has no binding but the subscript. That skips a slice that takes everything, as `x[:]` does."""
     if node.op is not aten.slice.Tensor or node.kwargs:
         return None
-    dim, start, stop, step = (*node.args[1:], *(0, None, None, 1)[len(node.args) - 1 :])
+    dim, start, stop, step = (
+        facts_of(node.op).argument(name, node.args, {}) for name in ("dim", "start", "end", "step")
+    )
     if not all(number is None or type(number) is int for number in (dim, start, stop, step)):
         return None
     rank, part = len(node.args[0].layout.shape), slice(start, stop, step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Any
 
 from torchpure.ir.origin import Frame, Origin, located
@@ -24,7 +24,7 @@ def _entry_for(frame: Frame, below: TracebackType | None) -> TracebackType:
         co_filename=frame.filename, co_name=frame.function, co_qualname=frame.function, co_firstlineno=frame.line or 1
     )
     # Without an instruction, Python shows the given line and marks no columns.
-    return TracebackType(below, type(_own_frame)(code, {})().gi_frame, -1, frame.line)
+    return TracebackType(below, FunctionType(code, {})().gi_frame, -1, frame.line)
 
 
 def _own_frame() -> Any:

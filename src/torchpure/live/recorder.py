@@ -113,7 +113,8 @@ class LiveRecorder(Recorder):
                 layout, offset = Layout.of(value), value.storage_offset()
             if id(value) in returned:
                 twins[id(returned[id(value)])].take_layout(layout, offset)
-                return returned[id(value)]
+                itself: torch.Tensor = returned[id(value)]
+                return itself
             standin = StandIn.make(layout, offset)
             standin.handle, standin.recorder, standin.computed = None, self, value
             self.settled.append(weakref.ref(standin))

@@ -26,7 +26,7 @@ def write_unversioned(target: Tensor, value: Tensor) -> None:
 
 def in_order(value: Tensor, order: Sequence[int]) -> Tensor:
     """Dense, with its dimensions in this order in memory."""
-    permuted = value.permute(order)
+    permuted = value.permute(tuple(order))
     if permuted.is_contiguous() or is_batched(value):
         return value
     return permuted.contiguous().permute(inverse_permutation(order))
@@ -48,7 +48,7 @@ def with_signs(value: Tensor, conjugate: bool, negative: bool) -> Tensor:
     """The same values, with these lazy bits."""
     value = value.resolve_conj().resolve_neg()
     value = value.conj_physical().conj() if conjugate else value
-    return torch.ops.aten._neg_view(-value) if negative else value  # type: ignore[no-any-return]
+    return torch.ops.aten._neg_view(-value) if negative else value
 
 
 def window(parent: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift: Size) -> Tensor:

@@ -40,7 +40,7 @@ class _Traced(Eager):
             return False
         (time, call), storage = self.calls[id(node.origin)], self.inputs[position].storage
         if node.op in _BOOKKEEPING:
-            return storage.facts.first_write <= time
+            return bool(storage.facts.first_write <= time)
         return any(handle.storage is storage for handle in call.written)
 
     def out_operator(self, node: Node) -> OpOverload | None:

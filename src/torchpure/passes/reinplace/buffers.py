@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from torchpure.ir.graph import Value
 from torchpure.layout.boxes import BoxIndex
-from torchpure.passes.reinplace.regions import lineage, meet
-from torchpure.purify.places import Place
+from torchpure.purify.places import Place, lineage, meet
 
 RECENT = 8
 """Up to so many writes are compared one by one. More are looked up by their boxes."""

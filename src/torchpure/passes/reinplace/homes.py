@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from torchpure.passes.reinplace.wrappers import is_custom_write, updated_operand
 from torchpure.purify.places import Place
 
 aten = torch.ops.aten
+MOST_NESTING = 8
 Pairs = list[tuple[Value, Value]]
 """Operands, each with the result that is an update of it."""
 
@@ -47,13 +48,16 @@ class Homes:
     def __init__(self, graph: Graph, writes: Mapping[int, int], eager: Eager, bodies: Mapping[Node, Pairs]) -> None:
         self.eager, self.bodies = eager, bodies
         self.of: dict[Value, Home] = {}
-        self.delivers: dict[Value, Value] = {}
-        """For a value that is copied to its home as it is: the operand of the scatter or join that it turns into."""
+        self.finished: set[Value] = set()
+        """The values that go to their homes as they are, with no further update."""
         self.in_place: dict[Node, InPlace] = {}
         self._views = {value: node for node in graph.nodes if is_view(node) for value in node.results}
+        self._joins = {node.result: node for node in graph.nodes if is_join(node)}
+        self.targets = {
+            graph.inputs[at]: Home(graph.inputs[at], regions.root_for(graph.inputs[at])) for at in writes.values()
+        }
         for output, position in writes.items():
-            target = graph.inputs[position]
-            self._deliver(graph.outputs[output], Home(target, regions.root_for(target)))
+            self._deliver(graph.outputs[output], self.targets[graph.inputs[position]])
         for node in reversed(graph.nodes):
             self._visit(node)
 
@@ -69,6 +73,8 @@ class Homes:
         elif not self.eager.is_write(node):
             return
         elif is_join(node):
+            if node.result not in self.of and (home := self._by_parts(node.result)) is not None:
+                self.of[node.result] = home
             owner, place = self._own(node.result)
             for piece, part in zip(node.args[0], regions.pieces_of(place, node)):
                 self._deliver(piece, Home(owner, part))
@@ -77,13 +83,32 @@ class Homes:
                 if (result in self.of or is_custom_write(node)) and fits(operand, result):
                     self.of.setdefault(operand, self._own(result))
 
+    def _by_parts(self, value: Value, depth: int = 0) -> Home | None:
+        """A join that is only read, such as a cache up to its newest row, belongs where its parts already are."""
+        if known := self.targets.get(value) or self.of.get(value):
+            return known
+        if (view := self._views.get(value)) is not None:
+            outer = self._by_parts(view.args[0], MOST_NESTING + 1)
+            return outer and Home(outer.owner, regions.viewed(outer.place, view)[view.results.index(value)])
+        if (join := self._joins.get(value)) is None or depth > MOST_NESTING:
+            return None
+        dim = regions.dim_of(join)
+        before: Any = 0
+        for piece in join.args[0]:
+            home = self._by_parts(piece, depth + 1)
+            if home and (place := regions.widened(home.place, dim, before, value.layout.shape[dim])):
+                return Home(home.owner, place)
+            before = before + piece.layout.shape[dim]
+        return None
+
     def _own(self, value: Value) -> Home:
         return self.of.setdefault(value, Home(value, regions.root_for(value)))
 
     def _deliver(self, value: Value, home: Home) -> None:
         same = value.layout.dtype == home.place.dtype and surely_same_shape(value.layout.shape, home.place.shape)
         if same and not value.layout.empty and value not in self.of:
-            self.of[value], self.delivers[value] = home, value
+            self.of[value] = home
+            self.finished.add(value)
 
     def _through_view(self, node: Node) -> None:
         parent = node.args[0]
@@ -94,8 +119,9 @@ class Homes:
                     self._find_base(value)
                     continue
                 self.of[parent] = Home(owner, outer)
-                if value in self.delivers:
-                    self.delivers[parent] = self.delivers.pop(value)
+                if value in self.finished:
+                    self.finished.remove(value)
+                    self.finished.add(parent)
 
     def _find_base(self, part: Value) -> None:
         """A part that goes back to where it was cut from gives its whole a home."""

@@ -17,7 +17,6 @@ from torchpure.passes.reinplace.buffers import Buffer, Held
 from torchpure.passes.reinplace.homes import Home
 from torchpure.passes.reinplace.machine import Machine
 from torchpure.passes.reinplace.plan import Plan
-from torchpure.purify.places import Place
 
 LARGE = 1 << 16
 """From so many bytes, a tensor's parts are stored as they are made. Below, one `cat` is quicker than their copies."""
@@ -54,6 +53,7 @@ class Placement(Machine):
         self.roots = {graph.inputs[position]: self.held[graph.inputs[position]] for position in targets}
         """For each owner of homes, the tensor that has them now."""
         self.stored: dict[Value, Held] = {}
+        """Values that have been copied to their homes ahead of time, and their views."""
         self.copies: list[Copy] = []
         self.position = 0
 
@@ -100,7 +100,7 @@ class Placement(Machine):
         if not self.plan.eager.is_write(node):
             return
         home = self.homes.of.get(result)
-        target = self.held[home.owner].buffer.target if home and home.owner in self.plan.graph.inputs else None
+        target = self.held[home.owner].buffer.target if home and home.owner in self.homes.targets else None
         if result in (self.forbidden or ()):
             reason = "the old value is read later"
         elif target is not None and self.position <= self.plan.last_guard:
@@ -139,23 +139,37 @@ class Placement(Machine):
             return
         into_input = root is not None and root.buffer.target is not None
         if home.place.parent is None and held.buffer.temporary and regions.is_whole(held.place):
-            if not (into_input and value in self.homes.delivers):
+            if not (into_input and value in self.homes.finished):
                 self.roots[home.owner] = held
                 return
-        if value not in self.homes.delivers or not regions.is_direct(home.place) or size_of(home.owner.layout) < LARGE:
+        if value not in self.homes.finished or not regions.is_direct(home.place) or size_of(home.owner.layout) < LARGE:
             return
         if root is None:
             root = self.roots[home.owner] = self.allocate(home.owner.layout)
         if root.certain and self.allows(home, root.buffer, None):
             target = self.reach(root, home.place)
             self.put(target, held, home)
-            self.stored[self.homes.delivers[value]] = self.renewed(target)
+            self.stored[value] = self.renewed(target)
 
-    def was_stored(self, value: Value, whole: Home, place: Place) -> Held | None:
-        """The early copy of a value that is needed at this place among the homes, if that is where it is."""
-        held, root = self.stored.get(value), self.roots.get(whole.owner)
-        if held is None or root is None or self.homes.of[value] != (whole.owner, place):
+    def stored_at(self, value: Value, target: Held) -> Held | None:
+        """The early copy of a value, if that is at the target."""
+        copy = self.stored.get(value)
+        return copy if copy is not None and target.certain and copy.is_at(target) else None
+
+    def vacancy(self, node: Node, result: Value) -> Held | None:
+        """The result's home, if the call may fill it and reads nothing there."""
+        home = self.homes.of.get(result)
+        root = None if home is None else self.roots.get(home.owner)
+        if home is None or root is None or not self.allows(result, root.buffer, node):
             return None
-        wanted = self.locate(root, place)
-        same = held.buffer is root.buffer and held.place.frame is wanted.frame and held.place.box == wanted.box
-        return held if same and root.certain else None
+        target = self.reach(root, home.place)
+        is_read = any(self.held[item].may_meet(target) for item in node.operands if isinstance(item, Value))
+        return target if target.certain and not is_read else None
+
+    def bring_home(self, node: Node, operand: Value, result: Value) -> Held | None:
+        """After `x.copy_(y)`, the pure graph updates `y`. This makes that copy again."""
+        target = self.vacancy(node, result) if self.plan.eager.is_write(node) else None
+        if target is None:
+            return None
+        self.put(target, self.held[operand], result)
+        return self.renewed(target)

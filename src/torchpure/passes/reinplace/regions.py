@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torchpure._torch.symbols import Size, surely, surely_same_shape
+from torchpure._torch.symbols import Size, surely_same_shape
 from torchpure.ir.graph import Node, Value
-from torchpure.layout.boxes import Box, box_holds, boxes_meet
+from torchpure.layout.boxes import box_holds, with_range
 from torchpure.layout.layout import inverse_permutation
 from torchpure.ops.facts import facts_of
 from torchpure.purify import views
-from torchpure.purify.places import Place, places_of
+from torchpure.purify.places import Place, lineage, places_of
 
 aten = torch.ops.aten
 SCATTERED_VIEWS = {
@@ -88,9 +88,31 @@ def view_of_scatter(scatter: Node) -> Node:
     return Node(op, (base, *rest), {}, Value(source.layout, base.base or base), scatter.origin)
 
 
+def widened(part: Place, dim: int, before: Size, length: Size) -> Place | None:
+    """The box of this length along a dimension that has `before` elements ahead of the part, if the frame holds it."""
+    frame = part.frame
+    extents = [(stop - start, size) for (start, stop), size in zip(part.box, frame.shape)]
+    shape = tuple(extent if isinstance(size, int) else size for extent, size in extents)
+    in_order = all(outer in (None, own) for own, outer in enumerate(long_dims(part)))
+    if not (in_order and surely_same_shape(shape, part.shape) and isinstance(before, int) and isinstance(length, int)):
+        return None
+    first = part.box[dim][0] - before
+    if first < 0 or not isinstance(frame.shape[dim], int) or first + length > frame.shape[dim]:
+        return None
+    place = frame
+    for own, (start, stop) in enumerate(with_range(part.box, dim, first, first + length)):
+        place = place if (start, stop) == frame.box[own] else place.slice(own, start, stop, 1, stop - start)
+    return canonical(place)
+
+
+def dim_of(join: Node) -> int:
+    dim: int = facts_of(join.op).argument("dim", join.args, join.kwargs)
+    return dim % len(join.result.layout.shape)
+
+
 def pieces_of(place: Place, join: Node) -> list[Place]:
     """Where each operand of a `cat` goes."""
-    dim = facts_of(join.op).argument("dim", join.args, join.kwargs) % len(place.shape)
+    dim = dim_of(join)
     start: Any = 0
     places = []
     for piece in join.args[0]:
@@ -98,44 +120,6 @@ def pieces_of(place: Place, join: Node) -> list[Place]:
         places.append(canonical(place.slice(dim, start, start + length, 1, length)))
         start = start + length
     return places
-
-
-def lineage(place: Place) -> Iterator[tuple[Place, Box, Place | None]]:
-    """Each frame around a place, from the innermost: the frame, the box in it, and the frame that came before."""
-    below, step = None, place
-    while True:
-        yield step.frame, step.box, below
-        below = step.frame
-        if below.parent is None:
-            return
-        step = below.parent
-
-
-def meet(first: Place, second: Place) -> bool:
-    """False only if the two share no element."""
-    around = {frame: (box, below) for frame, box, below in lineage(first)}
-    for frame, box, below in lineage(second):
-        if frame in around:
-            return boxes_meet(around[frame][0], box) and not _cut_apart(around[frame][1], below)
-    return False
-
-
-def _cut_apart(first: Place | None, second: Place | None) -> bool:
-    """Boxes cannot cut a dimension of symbolic size, but two cuts of one such dimension may still be disjoint."""
-    if first is None or second is None or first.parent is not second.parent:
-        return False
-    one, other = _range_of(first), _range_of(second)
-    return bool(one and other and one[0] == other[0] and (surely(one[2] <= other[1]) or surely(other[2] <= one[1])))
-
-
-def _range_of(place: Place) -> tuple[int, Size, Size] | None:
-    if place.op is aten.select.int:
-        dim, start, stop = *place.args, place.args[1] + 1
-    elif place.op is aten.slice.Tensor:
-        dim, start, stop = place.args[0], 0 if place.args[1] is None else place.args[1], place.args[2]
-    else:
-        return None
-    return (dim, start, stop) if stop is not None and surely(start >= 0) and surely(stop >= 0) else None
 
 
 def holds(outer: Place, inner: Place) -> bool:

@@ -14,7 +14,7 @@ from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.reinplace import regions
 from torchpure.passes.reinplace.bodies import WithBodies
 from torchpure.passes.reinplace.buffers import Buffer, Held, Write
-from torchpure.passes.reinplace.homes import Home, is_join, is_view
+from torchpure.passes.reinplace.homes import is_join, is_view
 from torchpure.passes.reinplace.placement import Placement
 from torchpure.passes.reinplace.twins import InPlace, fits
 from torchpure.passes.reinplace.wrappers import call_custom_write, is_custom_write, updated_operands
@@ -48,11 +48,16 @@ class Rewriter(Placement):
             op = aten.reshape.default
         elif not parent.same_strides and op in (aten.view.dtype, aten.view_as_complex.default):
             value = self.in_order(value, given.layout)
+        elif op is aten.reshape.default and parent.buffer.target is not None and parent.same_strides:
+            op = aten.view.default if given.layout.contiguous else op  # An input's strides are known.
         args, kwargs = (map_nest(nest, Value, lambda item: self.held[item].value) for nest in (rest, node.kwargs))
         self.nodes.append(Node(op, (value, *args), kwargs, node.result, node.origin, node.effect, node.bindings))
         for result, place in zip(node.results, regions.viewed(parent.place, node)):
             may_copy = op is aten.reshape.default and regions.regroups(given.layout.shape, result.layout.shape)
             self.held[result] = replace(parent, value=result, place=place, certain=parent.certain and not may_copy)
+        if (copy := self.stored.get(given)) is not None:
+            places = regions.viewed(copy.place, node)
+            self.stored.update((result, replace(copy, place=place)) for result, place in zip(node.results, places))
 
     def call(self, node: Node) -> None:
         facts = facts_of(node.op) if isinstance(node.op, OpOverload) else None
@@ -102,11 +107,14 @@ class Rewriter(Placement):
         facts = facts_of(form.op)
         # Which element gets which random number depends on strides.
         drawable = not facts.seeded or all(self.held[v].same_strides and v.layout.contiguous for v in node.operands)
-        if not (drawable and any(self.may_overwrite(node, *pair) for pair in form.pairs)):
+        if drawable and any(self.may_overwrite(node, *pair) for pair in form.pairs):
+            targets = [self.own(node, *pair) for pair in form.pairs]
+        elif len(form.pairs) == 1 and not facts.seeded and (moved := self.bring_home(node, *form.pairs[0])):
+            targets = [moved]
+        else:
             for _, result in form.pairs:
                 self.note_copy(node, result)
             return False
-        targets = [self.own(node, *pair) for pair in form.pairs]
         for held, pair in zip(targets, form.pairs):
             self.overwrite(held, *pair)
         written = iter(targets)
@@ -127,13 +135,8 @@ class Rewriter(Placement):
     def into_out(self, node: Node, op: OpOverload) -> bool:
         """Computes a result straight into its home."""
         facts, result, named = facts_of(op), node.result, facts_of(node.op).named(node.args, node.kwargs)
-        home = self.homes.of.get(result) if isinstance(result, Value) else None
-        root = None if home is None else self.roots.get(home.owner)
-        if home is None or root is None or facts.seeded or node.bindings or not named.keys() <= facts.positions.keys():
-            return False
-        target = self.reach(root, home.place)
-        reads_target = any(self.held[operand].may_meet(target) for operand in node.operands)
-        if reads_target or not (target.certain and self.allows(result, root.buffer, node)):
+        plain = isinstance(result, Value) and not (facts.seeded or node.bindings) and named.keys() <= {*facts.positions}
+        if not plain or (target := self.vacancy(node, result)) is None:
             return False
         named = map_nest(named, Value, lambda value: self.read(self.held[value]))
         args, kwargs = facts.call_form(named | {facts.outs[0]: target.value})
@@ -190,12 +193,12 @@ class Rewriter(Placement):
         (operand, source), result = node.args[:2], node.result
         if not fits(operand, result):
             return False
-        base, view = self.own(node, operand, result), regions.view_of_scatter(node)
+        moved = None if self.may_overwrite(node, operand, result) else self.bring_home(node, operand, result)
+        base, view = moved or self.own(node, operand, result), regions.view_of_scatter(node)
         place = regions.viewed(base.place, view)[0]
         damage = [write for write in base.damage() if not regions.holds(place, write.place)]
         target = replace(base, value=self.emit(view.op, (base.value, *view.args[1:]), view.result), place=place)
-        home = self.homes.of[result]
-        early = self.is_home(base, home) and self.was_stored(source, home, regions.viewed(home.place, view)[0])
+        early = self.stored_at(source, target)
         damage += early.damage() if early else self.put(target, self.held[source], result, base.since)
         same_strides = base.same_strides and operand.layout.has_strides_of(result.layout)
         self.held[result] = self.renewed(base, damage, same_strides=same_strides)
@@ -209,15 +212,17 @@ class Rewriter(Placement):
             if root is not None:
                 self.note_copy(node, result)
             return False
-        whole, parts = self.reach(root, home.place), regions.pieces_of(home.place, node)
-        arrived = [self.was_stored(piece, home, part) for piece, part in zip(pieces, parts)]
-        sources = [
-            held if early or self.is_home(held, Home(home.owner, part)) else self.apart_from(held, whole)
-            for held, part, early in zip(map(self.held.__getitem__, pieces), parts, arrived)
-        ]
+        whole = self.reach(root, home.place)
         damage: list[Write] = []
-        for source, part, early in zip(sources, regions.pieces_of(regions.root_for(result), node), arrived):
-            damage += early.damage() if early else self.put(self.reach(whole, part), source, result)
+        due = []
+        for piece, part in zip(pieces, regions.pieces_of(regions.root_for(result), node)):
+            source, target = self.held[piece], self.reach(whole, part)
+            if early := self.stored_at(piece, target):
+                damage += early.damage()
+            else:  # A piece that lies where another goes is copied before any is put in.
+                due.append((target, source if source.is_at(target) else self.apart_from(source, whole)))
+        for target, source in due:
+            damage += self.put(target, source, result)
         is_root = home.place.parent is None
         same_strides = is_root and root.same_strides and root.value.layout.has_strides_of(result.layout)
         self.held[result] = self.renewed(whole, damage, same_strides=same_strides)
@@ -238,8 +243,8 @@ class Rewriter(Placement):
         due = []
         for output, position in writes.items():
             value, given = graph.outputs[output], graph.inputs[position]
-            target, source, early = self.held[given], self.held[value], self.stored.get(value)
-            if early is not None and early.buffer is target.buffer and self.homes.of[value].place.parent is None:
+            target, source = self.held[given], self.held[value]
+            if early := self.stored_at(value, target):
                 self.read(early)
                 continue
             self.read(source)

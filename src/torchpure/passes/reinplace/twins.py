@@ -26,7 +26,7 @@ class InPlace(NamedTuple):
 @cache
 def _writing_twin(op: OpOverload) -> OpOverload | None:
     if op is aten.copy.default:
-        return aten.copy_.default  # type: ignore[no-any-return]
+        return aten.copy_.default
     stem = facts_of(op).name.removesuffix("_functional")
     name = f"__i{stem[2:]}" if stem.startswith("__") else f"{stem}_"
     for twin in overloads_named(name) if op.namespace == "aten" else ():
