@@ -10,8 +10,6 @@ import pytest
 
 from tests.two_ranks import CHECKS
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):

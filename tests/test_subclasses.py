@@ -385,6 +385,18 @@ def test_indexing_by_a_symbol(index):
     assert report.ok and report.eager_error is None, report
 
 
+@pytest.mark.parametrize("position", [2, -1])
+def test_indexing_by_a_tensor_of_one_integer(position):
+    def fn(x, n):
+        x[n] = x[0, n] * 2
+        x[:, n].add_(1)
+        return x[n], x[:n] + 1
+
+    program = torchpure.capture(fn, (ramp(4, 3), torch.tensor(1)))
+    report = torchpure.check(fn, (ramp(4, 3), torch.tensor(position)), candidate=program)
+    assert report.ok and report.eager_error is None, report
+
+
 @each_entry
 def test_attributes_come_back(entry):
     def fn(x):

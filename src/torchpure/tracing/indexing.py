@@ -6,12 +6,30 @@ from typing import Any
 
 import torch
 
+from torchpure.tracing.standin import StandIn
+
 aten = torch.ops.aten
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
+
+
+def _is_number_tensor(item: Any) -> bool:
+    return type(item) is StandIn and item.dim() == 0 and item.dtype in _INTEGERS
 
 
 def _is_symbolic(item: Any) -> bool:
-    bounds = (item.start, item.stop, item.step) if type(item) is slice else (item,)
-    return torch.SymInt in map(type, bounds) and not any(isinstance(bound, torch.Tensor) for bound in bounds)
+    if type(item) is slice:
+        return _is_symbolic(item.start) or _is_symbolic(item.stop) or _is_symbolic(item.step)
+    return type(item) is torch.SymInt or _is_number_tensor(item)
+
+
+def has_symbols(index: Any) -> bool:
+    return any(map(_is_symbolic, index)) if type(index) is tuple else _is_symbolic(index)
+
+
+def _as_numbers(item: Any) -> Any:
+    if type(item) is slice:
+        return slice(*map(_as_numbers, (item.start, item.stop, item.step)))
+    return item.item() if _is_number_tensor(item) else item
 
 
 def _dims_taken_by(item: Any) -> int:
@@ -25,9 +43,7 @@ def _dims_taken_by(item: Any) -> int:
 
 def without_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view and an index that select the same elements. The view has taken each symbolic integer and slice."""
-    items = list(index) if type(index) is tuple else [index]
-    if not any(map(_is_symbolic, items)):
-        return tensor, index
+    items = list(map(_as_numbers, index if type(index) is tuple else [index]))
     taken = list(map(_dims_taken_by, items))
     if sum(taken) > tensor.dim():
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")

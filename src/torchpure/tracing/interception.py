@@ -139,6 +139,11 @@ def _read_strides(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
     return function(*args, **kwargs)
 
 
+def _convert(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only with a memory format do strides decide whether `to` returns its operand."""
+    return _read_strides(mode, function, args, kwargs) if "memory_format" in kwargs else function(*args, **kwargs)
+
+
 def _read_offset(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     mode.recorder.handle_of(args[0]).storage.noting().offset_matters = True
     return function(*args)
@@ -239,7 +244,7 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
 
 
 def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if mode.recorder.trace.shapes.has_symbols:
+    if indexing.has_symbols(args[1]):
         args[:2] = mode.run(indexing.without_symbols, args[:2], {})
     return mode.run(function, args, kwargs)
 
@@ -260,7 +265,7 @@ def _setter(name: str) -> Any:
 
 _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(OWN_METHODS, _plain_only(_own_method)),
-    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.contiguous, Tensor.to], _plain_only(_read_strides)),
+    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.contiguous], _plain_only(_read_strides)),
     **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], _backward),
     **dict.fromkeys([_getter("is_leaf"), _getter("_base"), _getter("_version"), Tensor._is_view], _ask_autograd),
     **dict.fromkeys([_getter("grad"), _setter("grad")], _use_gradient),
@@ -270,6 +275,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
     **{function: _with_recorder(handler) for function, handler in SPECIAL_FUNCTIONS.items()},
     dispatch.set_grad_enabled: _set_grad_enabled,
+    Tensor.to: _plain_only(_convert),
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),
     Tensor.is_set_to: _plain_only(_is_set_to),

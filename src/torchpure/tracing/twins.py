@@ -11,7 +11,13 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from torchpure._torch import tensors
-from torchpure._torch.dispatch import is_batched, is_transformed, no_function_modes, transforms_are_active
+from torchpure._torch.dispatch import (
+    is_batched,
+    is_transformed,
+    no_function_modes,
+    outlived_its_transform,
+    transforms_are_active,
+)
 from torchpure._torch.fakes import FakeTensor, fake_mode_is_active
 from torchpure._torch.symbols import Size, key_of
 from torchpure.errors import CaptureError
@@ -119,7 +125,9 @@ class Twins:
         kind = type(tensor)
         if isinstance(tensor, StandIn):
             return tensor.recorder is self.recorder
-        if id(tensor) in self.facades.made or (transforms_are_active() and is_transformed(tensor)):
+        if id(tensor) in self.facades.made:
+            return True
+        if is_transformed(tensor) and (transforms_are_active() or outlived_its_transform(tensor)):
             return True  # The capture starts outside every transform, so this one is the program's own.
         if kind is FakeTensor and fake_mode_is_active():
             return True  # The program works out shapes for itself.
@@ -145,7 +153,8 @@ class Twins:
                 lifted = Lifted(tensor, twin, Leaf(name), [twin], [handle], [""], tensors.version_of(tensor))
             self._positions[id(lifted.twin)] = len(self.lifted)
             self.lifted.append(lifted)
-            if self.recorder.autograd:
+            # Autograd may hold the lock of an earlier capture's stand-in, in the backward pass that uses it.
+            if self.recorder.autograd and not (isinstance(tensor, StandIn) and tensor.recorder.closed):
                 self._mirror_autograd(lifted)
         return lifted
 
