@@ -16,17 +16,19 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torchpure
 from tests.conformance import judge
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import NeedsValues, Result, Shapes
 
+OTHER_SUBJECTS = ("pure-no-views", "export", "functionalize", "truthful", "decomposed")
 OTHER_DTYPES = (torch.int32, torch.bool, torch.complex64, torch.bfloat16)
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNINITIALISED |= {"resize_", "resize_as_"}
 # Their kernels ignore the strides of `out`, and write outside it.
-UNSAFE_OUTS = {"tril", "triu", "narrow_copy"}
+UNSAFE_OUTS = {"tril", "triu", "narrow_copy", "nn.functional.avg_pool3d", "nn.functional.linear"}
 
 
 class Trial(NamedTuple):
@@ -173,13 +175,14 @@ def plain_trials(info: Any, count: int) -> Iterator[Trial]:
         return lambda *tensors: with_layouts(finish(sample.call(info.op, *tensors)))
 
     for index, sample in enumerate(samples_of(info, main_dtype(info), count)):
+        if not all(map(is_plain, judge.tensors(eagerly(sample, info.op)))):
+            return
         yield Trial(f"plain {index}", program(sample), sample.tensors)
         if any(tensor.dim() > 1 for tensor in sample.tensors):
             yield Trial(f"transposed {index}", program(sample), list(map(transposed, sample.tensors)))
         if any(tensor.dim() > 2 for tensor in sample.tensors):
             yield Trial(f"channels_last {index}", program(sample), list(map(channels_last, sample.tensors)))
-        if index < 2:
-            subject = ("pure-no-views", "export")[index]
+        for subject in OTHER_SUBJECTS[index % 2 :: 2] if index < 2 else ():
             yield Trial(f"{subject} {index}", program(sample), list(map(transposed, sample.tensors)), subject)
     for dtype in OTHER_DTYPES:
         for sample in samples_of(info, dtype, 1):
@@ -215,7 +218,9 @@ def in_place_trials(info: Any, count: int) -> Iterator[Trial]:
     if info.inplace_variant is None:
         return
     for index, sample in enumerate(samples_of(info, main_dtype(info), count)):
-        yield trial(str(index), sample, ("capture", "pure-no-views", "export")[index % 3])
+        yield trial(str(index), sample, ("capture", "pure-no-views", "export", "decomposed")[index % 4])
+        if index == 0:
+            yield trial("functionalize", sample, "functionalize")
     for dtype in OTHER_DTYPES:
         for sample in samples_of(info, dtype, 1):
             yield trial(str(dtype), sample)
@@ -247,6 +252,7 @@ def out_trials(info: Any, count: int) -> Iterator[Trial]:
         strided = partial(trial, sample=sample, result=result, make=lambda t: padded(torch.ones_like(t)), view=window)
         yield strided(f"strided {index}", subject=("capture", "pure-no-views", "export")[index % 3])
         if index == 0:
+            yield strided("functionalize", subject="functionalize")
             yield trial("resized", sample, result, lambda tensor: tensor.new_zeros(0), lambda tensor: tensor)
             yield trial("wider", sample, result, converted(torch.float64), lambda tensor: tensor)
             yield trial("narrower", sample, result, converted(torch.float16), lambda tensor: tensor)
@@ -375,12 +381,46 @@ def wrong_inferences(name: str, count: int) -> dict[str, str]:
     return audit.misses
 
 
+class Truthful(torch.fx.Interpreter):
+    """Fails where a result shares an operand's memory, or is not as its node's `val` says."""
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        if isinstance(node.target, torch._ops.OpOverload):
+            operands = judge.tensors([self.env[operand] for operand in node.all_input_nodes])
+            for real in filter(torch.numel, judge.tensors(result)):
+                if any(torch._C._is_alias_of(real, operand) for operand in operands):
+                    raise judge.Impure(f"{node.target} returned an alias")
+            for real, fake in zip(judge.tensors(result)[:1], judge.tensors(node.meta["val"])):
+                if not Layout.of(fake).symbolic and not same_layout(Layout.of(real), Layout.of(fake)):
+                    raise judge.Impure(f"{node.target} returned {real.shape} {real.stride()}, not {fake}")
+        return result
+
+
+def captured(compiler: Any = None, **options: Any) -> Any:
+    def run(function: Any, *args: Any) -> Any:
+        program = torchpure.capture(function, args, **options)
+        return (program.compile(compiler) if compiler else program)(*args)
+
+    return lambda function: partial(run, function), True, True
+
+
+judge.SUBJECTS |= {
+    "truthful": captured(lambda module, _: Truthful(module).run, remove="mutations_and_views"),
+    "decomposed": captured(decompositions=torch.export.default_decompositions()),
+    "assuming": captured(assume_branches=True),
+}
+
+
 def verdict_of(trial: Trial) -> tuple[str, str]:
     def build() -> Any:
         is_module = isinstance(trial.function, torch.nn.Module)
         return copy.deepcopy(trial.function) if is_module else trial.function, [copies(trial.tensors, trial.gradients)]
 
-    return judge.judge(build, trial.subject, may_raise=True)
+    verdict, why = judge.judge(build, trial.subject, may_raise=True)
+    if verdict == "declined" and "Python needs to know" in why:  # It branches on values, and has a remedy.
+        return judge.judge(build, "assuming", may_raise=True)
+    return verdict, why
 
 
 def misses(name: str, count: int) -> dict[str, str]:

@@ -33,8 +33,17 @@ DOUBTFUL_LAYOUTS = frozenset(
     }
 )
 
+# Their new tensors are contiguous, and their pure twins' follow the operand.
+CONTIGUOUS_RESULTS = frozenset({"rrelu_with_noise"})
+
+# Their shape rules pass the result off as a dense tensor.
+OTHER_KINDS = {
+    "to_mkldnn": "an MKL-DNN (mkldnn)",
+    **dict.fromkeys(["quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"], "a quantized"),
+}
+
 # Given an out, these reductions accumulate in its dtype.
-COMPUTE_IN_OUT_DTYPE = frozenset({"sum", "nansum", "prod", "cumsum", "cumprod"})
+COMPUTE_IN_OUT_DTYPE = frozenset({"sum", "prod", "cumsum", "cumprod"})
 
 # A call may raise for the values in an integer tensor of one of these names, or for an integer divisor.
 INDEX_ARGUMENTS = ("index", "indices", "target")

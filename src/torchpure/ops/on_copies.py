@@ -7,7 +7,7 @@ schema and its recipe's format must stay readable.
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
@@ -53,8 +53,13 @@ def describe_call(
 _parse = lru_cache(maxsize=256)(json.loads)
 
 
-def run_on_copies(recipe: str, operands: Sequence[torch.Tensor], numbers: Sequence[Size]) -> list[torch.Tensor]:
-    """Returns the operator's new tensors, then each written one. Differentiable if the operator is."""
+def run_on_copies(
+    recipe: str, operands: Sequence[torch.Tensor], numbers: Sequence[Size], *, fake: bool = False
+) -> list[torch.Tensor]:
+    """Returns the operator's new tensors, then each written one. Differentiable if the operator is.
+
+    With `fake` only layouts matter, so an operator that returns nothing new needs no fake kernel.
+    """
     call = _parse(recipe)
     copies: list[torch.Tensor] = []
 
@@ -79,9 +84,11 @@ def run_on_copies(recipe: str, operands: Sequence[torch.Tensor], numbers: Sequen
     facts = facts_of(op)
     named = {name: decode(item) for name, item in call["arguments"].items()}
     args, kwargs = facts.call_form(named)
-    result = facts.op(*args, **kwargs)
-    results = result if len(facts.returns) > 1 else [result]
-    fresh = [item for item, declared in zip(results, facts.returns) if declared.alias_info is None]
+    fresh = []
+    if not fake or any(declared.alias_info is None for declared in facts.returns):
+        result = facts.op(*args, **kwargs)
+        results = result if len(facts.returns) > 1 else [result]
+        fresh = [item for item, declared in zip(results, facts.returns) if declared.alias_info is None]
     written = items_in([named.get(name) for name in call["written"]], torch.Tensor)
     return items_in(fresh, torch.Tensor) + [tensor.clone(memory_format=torch.contiguous_format) for tensor in written]
 
@@ -117,7 +124,7 @@ _library = torch.library.Library("torchpure", "FRAGMENT")
 def _define(name: str, tags: tuple[torch.Tag, ...]) -> None:
     _library.define(f"{name}(str recipe, Tensor[] operands, SymInt[] numbers) -> Tensor[]", tags=tags)
     _library.impl(name, run_on_copies, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torchpure::{name}", run_on_copies, lib=_library)
+    torch.library.register_fake(f"torchpure::{name}", partial(run_on_copies, fake=True), lib=_library)
     torch.library.register_autograd(f"torchpure::{name}", _no_gradient, lib=_library)
 
 

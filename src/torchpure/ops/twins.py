@@ -15,6 +15,7 @@ from torchpure.ops import exceptions
 from torchpure.ops.facts import Facts, facts_of
 
 aten = torch.ops.aten
+RANDOM_FROM = getattr(aten.random_, "from")
 FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -96,6 +97,8 @@ def twin_call(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     """The twin's call for this one. An out gives its dtype and device to a call that can take them."""
     if facts.op is aten.zero_.default:  # `zero` is not a core operator, and has no complex derivative.
         return facts_of(aten.fill.Scalar), [args[0], 0], {}
+    if facts.op is RANDOM_FROM:  # fx cannot print an overload named `from`.
+        return facts_of(aten.randint_like.low_dtype), list(args[:3]), {}
     twin = twin_of(facts)
     assert twin is not None
     named, theirs = twin_arguments(facts, twin, args, kwargs), facts_of(twin)

@@ -50,7 +50,9 @@ class _Decomposer:
             return None
         if op not in self.rules:
             rule = rule_in(self.table, op) or (CORE_RULES.get(op) if self.to_core else None)
-            self.rules[op] = op.decompose if rule is None and self.composites and is_composite(op) else rule
+            # A core table does not list the composites that may alias or write, since PyTorch never keeps those.
+            unlisted = self.composites or (self.to_core and torch.Tag.maybe_aliasing_or_mutating in op.tags)
+            self.rules[op] = op.decompose if rule is None and unlisted and is_composite(op) else rule
         return self.rules[op]
 
     def __call__(self, builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

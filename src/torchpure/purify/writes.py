@@ -15,7 +15,7 @@ from torchpure.layout.layout import Layout, inverse_permutation
 from torchpure.ops import exceptions, on_copies, rehearsal
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Result
-from torchpure.ops.twins import twin_call, twin_of
+from torchpure.ops.twins import RANDOM_FROM, twin_call, twin_of
 from torchpure.purify import custom_operators
 from torchpure.tracing.trace import Call, Handle
 
@@ -62,7 +62,7 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     builder, target = lowering.builder, call.written[0]
     layout = target.layout
     order = range(len(layout.shape)) if layout.contiguous else rehearsal.drawing_order(facts.name, layout)
-    if order is None:
+    if order is None or (call.op is RANDOM_FROM and call.args[2] is None):
         return lower_on_copies(lowering, call)
     old = builder.permute(lowering.without_gradient(lowering.read(target)), order)
     old = builder.with_strides(old, old.layout.reshaped(old.layout.shape))

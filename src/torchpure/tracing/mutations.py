@@ -115,12 +115,14 @@ def _returned(
     recorder: Recorder, facts: Facts, call: Call, inference: Inference, args: Any, kwargs: Any, requires_grad: bool
 ) -> Any:
     """The written arguments where the schema returns them, and stand-ins for new tensors."""
+
+    def new(result: Result) -> Handle:
+        layout = result.layout
+        layout = layout.reshaped(layout.shape) if facts.name in exceptions.CONTIGUOUS_RESULTS else layout
+        return Handle.new(layout, 0, None, requires_grad and is_differentiable(layout.dtype))
+
     fresh_count = sum(result.alias_info is None for result in facts.returns)
-    call.result = map_nest(
-        list(inference.result[:fresh_count]),
-        Result,
-        lambda result: Handle.new(result.layout, 0, None, requires_grad and is_differentiable(result.layout.dtype)),
-    )
+    call.result = map_nest(list(inference.result[:fresh_count]), Result, new)
     fresh = iter(map_nest(call.result, Handle, recorder.standin_for))
     return _as_declared(facts, args, kwargs, fresh)
 
@@ -145,6 +147,8 @@ def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[st
     shapes = recorder.trace.shapes
     if facts.op is aten.copy_.default:
         check_broadcast(args[1].layout.shape if isinstance(args[1], Handle) else (), args[0].layout.shape)
+        return Inference([])
+    if facts.name in exceptions.SAMPLERS and len(variables_in(args)) == 1:
         return Inference([])
     twin = pure_twin(facts.op)
     if twin is None:

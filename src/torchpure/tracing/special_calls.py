@@ -11,8 +11,10 @@ from torchpure._torch import OpOverload
 from torchpure._torch.dispatch import came_through_dispatcher
 from torchpure._torch.operators import require
 from torchpure._torch.symbols import example_of
+from torchpure.ops import exceptions
 from torchpure.ops.facts import facts_of
 from torchpure.ops.shape_rules import wrapped
+from torchpure.ops.twins import RANDOM_FROM, overloads_named
 from torchpure.tracing import aliases
 from torchpure.tracing.collectives import COLLECTIVES
 from torchpure.tracing.special_functions import allclose
@@ -96,6 +98,11 @@ def _narrow(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return recorder.record(facts_of(aten.slice.Tensor), (tensor, dim, start, start + length), {})
 
 
+def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
+    return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
+
+
 def _needs_autograd(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     recorder.need_autograd()
     return recorder.record(facts_of(op), args, kwargs)
@@ -112,11 +119,12 @@ def _profiler_range(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) 
 _SAMPLERS = {
     aten.rand_like.default: aten.uniform_.default,
     aten.randn_like.default: aten.normal_.default,
-    aten.randint_like.default: getattr(aten.random_, "from"),
-    aten.randint_like.low_dtype: getattr(aten.random_, "from"),
+    aten.randint_like.default: RANDOM_FROM,
+    aten.randint_like.low_dtype: RANDOM_FROM,
 }
 SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     **COLLECTIVES,
+    **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,

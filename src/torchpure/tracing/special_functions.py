@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchpure._torch.dispatch import below_autograd
 from torchpure._torch.operators import FOREACH_ADD
 from torchpure.ir.graph import items_in
 from torchpure.tracing.standin import StandIn
@@ -42,6 +43,12 @@ def _seeing_requires_grad(recorder: Recorder, function: Any, args: Any, kwargs: 
     return function(*args, **kwargs)
 
 
+def _one_hot(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autograd would take it apart, and for a tensor without data its body does not check the classes."""
+    with below_autograd():
+        return function(*args, **kwargs)
+
+
 def _replaced_by(replacement: Callable[..., Any]) -> Handler:
     def handler(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain = all(isinstance(item, StandIn) for item in items_in([args, list(kwargs.values())], torch.Tensor))
@@ -54,5 +61,6 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.equal, torch.Tensor.equal], _replaced_by(equal)),
     **dict.fromkeys([torch.allclose, torch.Tensor.allclose], _replaced_by(allclose)),
     **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
+    torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
 }

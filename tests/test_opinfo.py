@@ -1,0 +1,66 @@
+"""Every operator and module in PyTorch's test databases, against eager. A slice runs by default."""
+
+import re
+
+import pytest
+
+from tests import opinfo
+
+SLICE = [
+    *("add", "abs", "neg", "cumsum", "sort", "index_add", "scatter", "diagonal", "reshape", "nonzero", "unique"),
+    *("uniform", "linalg.cholesky", "nn.functional.batch_norm", "_foreach_addcdiv", "nn.GRU"),
+]
+SHARDS = 16
+ATTENTION = ["nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"]
+
+# By name: the trials that miss, and the start of each one's verdict.
+KNOWN = {
+    # Eager has no derivative for the in-place form, and the program has the right one.
+    **dict.fromkeys(["acosh", "asinh", "atanh"], ("in place gradients", "WRONG: call 0: eager raises")),
+    **dict.fromkeys(["_foreach_maximum", "_foreach_minimum"], ("in place gradients", "WRONG: call 0: eager raises")),
+    # No symbol stands for a complex number, nor for a rank.
+    **dict.fromkeys(["item", "_foreach_add"], (".* torch.complex64", "declined")),
+    **dict.fromkeys(["linalg.lstsq", "linalg.lstsq.grad_oriented"], ("", "declined")),
+    # They would resize an argument: by the values of another, or in place.
+    "masked_select": ("out resized", "declined"),
+    "addbmm": ("in place", "refused"),
+    # Its body takes another path for a tensor without data, and that path fails on a strided out.
+    "matmul": ("out (strided|functionalize)", "refused"),
+    # Attention picks its kernel by strides, and the kernels round differently.
+    **dict.fromkeys(ATTENTION, ("pure-no-views", "WRONG: call 0: output 0")),
+    # Both raise, with different types.
+    "nanmean": ("out integer", "refused"),
+    # Eager fails to resize its out.
+    "normal.number_mean": ("out resized", "WRONG: call 0: eager raises"),
+    # An unused call that would raise for the value of a floating-point tensor.
+    "masked_fill": ("unused error", "WRONG: call 0: eager raises"),
+}
+
+
+def unexpected(name, count):
+    label, verdict = KNOWN.get(name, ("never", ""))
+    misses = opinfo.misses(name, count).items()
+    return [
+        f"{name}, {trial}: {why}" for trial, why in misses if not (re.match(label, trial) and why.startswith(verdict))
+    ]
+
+
+def names_in(shard):
+    return [*opinfo.operators(), *opinfo.modules()][shard::SHARDS]
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_slice(name):
+    assert unexpected(name, 2) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_every_operator_and_module(shard):
+    assert [miss for name in names_in(shard) for miss in unexpected(name, 3)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_inferred_layouts_are_the_kernels(shard):
+    assert [miss for name in names_in(shard) for miss in opinfo.wrong_inferences(name, 8).items()] == []
