@@ -28,7 +28,7 @@ def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequen
     return (if_true if predicate else if_false)(*operands)
 
 
-def while_loop(test: Function, body: Function, carried: Sequence[Any], shared: Sequence[Any], **_: Any) -> Any:
+def while_loop(test: Function, body: Function, carried: Sequence[Any], shared: Sequence[Any]) -> Any:
     if not test(*carried, *shared):
         return copies_of(carried)
     while True:
@@ -38,7 +38,7 @@ def while_loop(test: Function, body: Function, carried: Sequence[Any], shared: S
             return result
 
 
-def scan(body: Function, carried: Sequence[Any], tensors: Sequence[Any], shared: Sequence[Any], **_: Any) -> Any:
+def scan(body: Function, carried: Sequence[Any], tensors: Sequence[Any], shared: Sequence[Any]) -> Any:
     steps = []
     for index in range(tensors[0].shape[0]):
         items, spec = pytree.tree_flatten(body(*carried, *(tensor[index] for tensor in tensors), *shared))
@@ -86,7 +86,7 @@ def joined(results: list[torch.Tensor], operands: list[torch.Tensor]) -> Sequenc
     """PyTorch's operators give a gradient of zero to an operand that the bodies that ran did not use."""
     if transforms_are_active() or forward_mode_is_active() or _is_traced():
         return results
-    return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return]
+    return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def attention_layout(query: Layout, width: Size) -> Layout:

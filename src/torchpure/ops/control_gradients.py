@@ -86,7 +86,7 @@ def _while_loop(args: Sequence[Any], wanted: Sequence[Any], gradients: Sequence[
     count, *_ = higher_order.while_loop(
         lambda _, *items: test(*items, *shared),
         lambda count, *items: (count + 1, *body(*items, *shared)),
-        (torch.zeros((), dtype=torch.int64), *carried),
+        (torch.zeros((), dtype=torch.int64), *carried),  # type: ignore[arg-type]
         (),
     )
 
@@ -131,4 +131,4 @@ class _Control(torch.autograd.Function):
 def with_backward(op: Any, *args: Any) -> Any:
     """Calls the operator, and gives it the backward pass of its rule."""
     items, spec = pytree.tree_flatten(args)
-    return _Control.apply(op, spec, *items)
+    return _Control.apply(op, spec, *items)  # type: ignore[no-untyped-call]

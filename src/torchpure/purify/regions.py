@@ -62,7 +62,7 @@ class _Region:
         self.lowering, self.call, self.is_loop = lowering, call, carried is not None
         memories, builder = lowering.memories, lowering.builder
         for handle in call.written:
-            _open_log(lowering, memories[handle.storage], handle.family)
+            lowering.open_log(memories[handle.storage], handle.family)
         changing = dict.fromkeys(memories[handle.storage] for handle in call.written)
         on_memories = [value for value in free if isinstance(value, Handle) and value.storage in memories]
         # A view can be taken of a plain value, but a window may reach beyond it, and a gradient rule needs a log.
@@ -144,8 +144,9 @@ class _Region:
             graph.inputs = graph.inputs + map_variables(operands, _like)
             for symbol, given in zip(symbols, graph.inputs[len(graph.inputs) - len(symbols) :]):
                 if isinstance(given, Value):
-                    reading = (aten._local_scalar_dense.default, (given,), {}, symbol, self.call.origin)
-                    graph.nodes.insert(0, Node(*reading, bindings={expression_of(symbol): ()}))
+                    node = Node(aten._local_scalar_dense.default, (given,), {}, symbol, self.call.origin)
+                    node.bindings = {expression_of(symbol): ()}
+                    graph.nodes.insert(0, node)
         return (*self.shared, *operands)
 
     def _boxed(self, number: torch.SymFloat) -> Value:
@@ -159,17 +160,17 @@ class _Region:
         lowering, call, count = self.lowering, self.call, len(self.state)
         before = self.carried[len(self.carried) - count :]
         likes = map_nest([*call.result[:cut], *before, *call.result[cut:]], Value, lambda value: packed(value.layout))
-        plain = lowering.gradients and not hasattr(lowering, "doubtful")
+        plain = lowering.gradients and not lowering.portable
         target, given = (control.differentiable, (op, *args)) if plain else (op, args)
         effect = _has_effects(args)
-        if effect and hasattr(lowering, "doubtful") and not items_in(likes, Layout):
+        if effect and lowering.portable and not items_in(likes, Layout):
             likes.append(self._add_token(graphs))
         results = lowering.builder.append(target, given, {}, tuple(likes), effect=effect, bindings=call.bindings)
         for position, ((memory, key), old) in enumerate(zip(self.state, before), cut):
             sources = [old, *(graph.outputs[position] for graph in graphs)]
             results[position].differentiable = any(source.differentiable for source in sources)
             memory.logs[key].replace(results[position])
-        if effect and hasattr(lowering, "doubtful"):
+        if effect and lowering.portable:
             # fx drops a higher-order operator whose results nothing reads, whatever its bodies do.
             lowering.builder.append(
                 aten._assert_tensor_metadata.default, variables_in(results)[:1], {}, None, effect=True
@@ -193,12 +194,6 @@ class _Region:
             return results
         new = dict(zip(values, self.lowering.builder.append(control.joined, (values, sources), {}, values)))
         return list(map_variables(results, lambda value: new.get(value, value)))
-
-
-def _open_log(lowering: Any, memory: Memory, family: Any) -> None:
-    first = lowering.log_of(memory)
-    if lowering.gradients and family not in memory.logs:
-        memory.logs[family] = Log(lowering.builder, memory.root, lowering.detach(first.read(memory.root)))
 
 
 def _like(value: Value, row: bool = False) -> Value:

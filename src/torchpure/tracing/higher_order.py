@@ -46,6 +46,8 @@ def _has_values(recorder: Any) -> bool:
 def record(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if higher_order.current_dispatch_mode() is None:
         return recorder.redispatch(record, recorder, op, args, kwargs)
+    # Dynamo says which operands a body writes, and the recorder sees that for itself.
+    kwargs = {name: item for name, item in kwargs.items() if name != "mutated_arg_indices"}
     if op is higher_order.cond and isinstance(args[0], torch.Tensor) and is_batched(args[0]):
         return branches.under_vmap(recorder, *args)
     if op in PLAIN and _has_values(recorder):

@@ -143,7 +143,6 @@ def while_loop(
     shared: Sequence[Any],
     *,
     private: bool = False,
-    **_: Any,
 ) -> Any:
     """`private` says that nothing else refers to the carried tensors."""
     if positions := {position for position, item in enumerate(carried) if is_number(item)}:
@@ -189,7 +188,6 @@ def scan(
     shared: Sequence[Any],
     *,
     private: bool = False,
-    **_: Any,
 ) -> Any:
     if any(is_wrapper(type(tensor)) for tensor in tensors):
         return control.scan(body, carried, tensors, shared)  # Only the subclass knows what a row of it is.

@@ -7,7 +7,7 @@ import torch
 
 from torchpure._torch import pytree
 
-_DTYPES = {
+_DTYPES: dict[type, torch.dtype] = {
     **dict.fromkeys([bool, torch.SymBool], torch.bool),
     **dict.fromkeys([int, torch.SymInt], torch.int64),
     **dict.fromkeys([float, torch.SymFloat], torch.float64),

@@ -30,7 +30,7 @@ def results_of(recorder: Recorder, call: Call, like: Recorded, handles: Sequence
     items = like.result.rebuilt(recorder, [known.get(handle, handle) for handle in handles])
     wrappers = [item for item in items if isinstance(item, torch.Tensor) and not isinstance(item, StandIn)]
     if wrappers and (sources := _sources(recorder, call, used)):
-        _Attached.apply(_Recomputation(call, recorder.trace, (), _SUBCLASS), wrappers, *sources)
+        _attach(_Recomputation(call, recorder.trace, (), _SUBCLASS), wrappers, *sources)
     shown = recorder.twins.shown
     return pytree.tree_unflatten([shown.get(id(item), item) for item in items], like.spec)
 
@@ -51,7 +51,7 @@ def with_history(recorder: Recorder, call: Call, used: Sequence[Any], results: l
     wrappers = [tensor for tensor in sources if not isinstance(tensor, StandIn)]
     obstacle = _SUBCLASS if wrappers else _obstacle(call)
     if results:
-        _Attached.apply(_Recomputation(call, recorder.trace, handles, obstacle), results, *operands, *wrappers)
+        _attach(_Recomputation(call, recorder.trace, handles, obstacle), results, *operands, *wrappers)
     return results
 
 
@@ -128,3 +128,7 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         return None, None, *context.rule.gradients(context.saved_tensors, context.needs_input_grad[2:], gradients)
+
+
+def _attach(rule: _Recomputation, results: list[Any], *operands: torch.Tensor) -> None:
+    _Attached.apply(rule, results, *operands)  # type: ignore[no-untyped-call]
