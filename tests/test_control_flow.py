@@ -151,6 +151,16 @@ def while_filling_rows(flow, model, x, n):
     return out
 
 
+def while_indexing_by_its_counter(flow, model, x, n):
+    out = torch.zeros(3, 3)
+
+    def body(i, h):
+        out[i] = x[i] * 2 + h
+        return i + 1, h + x[i]
+
+    return flow.while_loop(lambda i, h: i < n, body, (zero(), x[0] + 1)), out
+
+
 def scan_of_a_cell(flow, model, x, n):
     def cell(h, row):
         h = (h @ model.weight + row).tanh()
@@ -468,6 +478,12 @@ def test_vmap_gives_each_sample_its_own_branch():
     subjects = torchpure.capture(torch.vmap(fn), (x,)), torch.vmap(torchpure.capture(fn, (x[0],)))
     for subject in (*subjects, torch.vmap(torchpure.functionalize(fn)), torchpure.functionalize(torch.vmap(fn))):
         assert_close(subject(x), torch.stack([x[0].sin(), x[1].cos()]))
+
+
+def test_counter_as_an_index():
+    for subject in (captured, exported):
+        compare_values(while_indexing_by_its_counter, subject)
+    compare_gradients(while_indexing_by_its_counter, compiled)
 
 
 def test_untracked_write_in_a_loop_leaves_the_gradient():
