@@ -1,5 +1,6 @@
 """Re-inplacing: the same results as the pure graph and eager, and no copy that eager does not make."""
 
+import itertools
 import random
 
 import pytest
@@ -10,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 import torchpure
 from benchmarks.runtime import peak_bytes
 from benchmarks.workloads import WORKLOADS
+from torchpure import reinplace
 from torchpure.passes.reinplace import placement
-from torchpure.reinplacing import reinplace
-from torchpure.runtime.inplace import remaining_copies
+from torchpure.runtime.inplace import remaining_copies, with_writes
 
 aten = torch.ops.aten
 
@@ -374,6 +375,27 @@ def test_the_public_pass_takes_a_rewritten_graph():
         reinplace(module, {1: 0})
 
 
+def depends_on_values(x, row):
+    x[row.argmax().item()] += row
+    x[0].normal_()
+    x.t()[1].uniform_()
+    return x[x > 0], x.size(0), None
+
+
+@pytest.mark.parametrize(
+    ("function", "remove"),
+    [(branching, "mutations"), (looping, "mutations_and_views"), (depends_on_values, "mutations")],
+)
+def test_the_public_pass_keeps_what_it_cannot_improve(function, remove):
+    args = torch.randn(16, 16), torch.rand(16)
+    program = torchpure.capture(function, args, remove=remove)
+    outputs = []
+    for module in (program.graph_module, reinplace(program.graph_module, program)):
+        torch.manual_seed(1)
+        outputs.append(module(*args))
+    torch.testing.assert_close(*outputs)
+
+
 def test_write_backs_that_swap_inputs():
     module = torchpure.capture(lambda x, y: (y, x), (torch.zeros(2), torch.ones(2))).graph_module
     output = module.graph.output_node()
@@ -382,3 +404,31 @@ def test_write_backs_that_swap_inputs():
     x, y = torch.zeros(2), torch.ones(2)
     reinplace(module, {0: 0, 1: 1})(x, y)
     assert (x.tolist(), y.tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.slow
+def test_every_elementwise_operator_on_a_dead_temporary():
+    """Eager did not write there, so the in-place operator must give the very same bits."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    reused = set()
+    for info in op_db:
+        if info.inplace_variant is None or "lambda" in repr(info.op):  # Those seed the generator.
+            continue
+        for dtype in (torch.float32, torch.bfloat16, torch.int32, torch.bool):
+            if dtype not in info.supported_dtypes("cpu"):
+                continue
+            for sample in itertools.islice(info.sample_inputs("cpu", dtype), 0, 12, 3):
+
+                def function(x, info=info, sample=sample):
+                    return info.op(x.clone(), *sample.args, **sample.kwargs)
+
+                if not torch.is_tensor(sample.input):
+                    continue
+                program = torchpure.capture(function, (sample.input,))
+                operators = {node.op for node in with_writes(program.stages, True)[0].nodes}
+                if operators - {node.op for node in program.stages.graph.nodes}:
+                    reused.add(info.name)
+                    results = program(sample.input), function(sample.input)
+                    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=f"{info.name} {dtype}")
+    assert len(reused) > 70

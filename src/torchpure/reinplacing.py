@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 
-from torchpure._torch import OpOverload
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.boundary.signature import Signature
 from torchpure.emit.fx import to_fx
-from torchpure.ir.graph import Graph, Node, Number
-from torchpure.ops.builder import Builder
-from torchpure.ops.facts import facts_of
+from torchpure.ir.graph import Graph, Number
 from torchpure.passes import reinplace as reinplacing
 from torchpure.passes.dead_code import remove_dead_code
+from torchpure.passes.reinplace.layouts import with_true_layouts
 from torchpure.passes.reinplace.twins import fits
-from torchpure.passes.rewrite import KEEP, rewrite
 from torchpure.passes.symbols import bind_symbols
 from torchpure.program import Program
 from torchpure.purify.lowering import Lowering
@@ -58,7 +55,7 @@ def reinplace(
             )
     if len(set(pairs.values())) < len(pairs):
         raise ValueError(f"Expected at most one output for each input, but got {pairs}.")
-    graph = rewrite(reinplacing.reinplace(graph, pairs, strides=True).graph, shapes, _with_true_layout)
+    graph = with_true_layouts(reinplacing.reinplace(graph, pairs, strides=True).graph, shapes)
     return to_fx(bind_symbols(graph, shapes), names, fake_mode_for(recording))
 
 
@@ -100,10 +97,3 @@ def _pure_graph(recording: Recording, example: Sequence[Any]) -> Graph:
     return remove_dead_code(
         replace(lowering.graph, inputs=inputs, outputs=outputs, constants=constants, bare=not is_sequence)
     )
-
-
-def _with_true_layout(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The pass gives the views that it adds no particular strides, and `meta["val"]` needs them."""
-    if isinstance(node.op, OpOverload) and facts_of(node.op).view:
-        return builder.repeat(node, args, kwargs, same_layouts=False)
-    return KEEP

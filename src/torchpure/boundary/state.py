@@ -27,7 +27,8 @@ class State:
         self.setup = recording.setup
         self.lock = threading.Lock()
         owners = {given.gradient_of: position for position, given in enumerate(self.inputs)}
-        self.gradients = [(index, recording.inputs[index].name, owners.get(index)) for index in recording.gradients]
+        used = [index for index in recording.gradients if index not in recording.cleared_gradients]
+        self.gradients = [(index, recording.inputs[index].name, owners.get(index)) for index in used]
         """Each input whose `.grad` is used, with that gradient's position among the state if it had one."""
         self.had_gradient = {index for index in recording.gradients if recording.inputs[index].tensor.grad is not None}
 

@@ -53,6 +53,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
         del result, gradients, recorder.history_nodes[:]
         recorder.callstack.open_scopes.clear()
         history = History(recorder, roots) if by_history else None
+    recorder.has_returned = True
     if history is None:
         result, new_gradients = structure.build(iter(recorder.compute(leaves)), ())
     else:

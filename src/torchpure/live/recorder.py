@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,9 @@ from torchpure._torch.dispatch import (
     forward_mode_is_active,
     no_autocast,
     no_function_modes,
+    set_grad_enabled,
     transforms_are_active,
+    users_function_modes,
 )
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
@@ -28,6 +30,12 @@ from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.trace import Handle, Trace
+
+
+def _set_grad_enabled(enabled: bool) -> None:
+    """Unseen by any tracer around the call."""
+    with no_function_modes():
+        set_grad_enabled(enabled)
 
 
 class LiveRecorder(Recorder):
@@ -43,7 +51,7 @@ class LiveRecorder(Recorder):
         """The user's function modes act as the program is recorded, and not again."""
         self.outer_listener = patches.current_listener()
         self.transformed = transforms_are_active() or forward_mode_is_active()
-        self.segments = 0
+        self.segments, self.has_returned = 0, False
         self.settled: list[weakref.ref[StandIn]] = []
         """The stand-ins that have been given values."""
 
@@ -56,21 +64,15 @@ class LiveRecorder(Recorder):
     @contextmanager
     def as_caller(self, gradients: bool) -> Iterator[None]:
         """Under the caller's modes and transforms, from wherever in the program this is."""
-        with (
-            torch.inference_mode(self.grad_mode.ambient_inference),
-            self.outside.entered(),
-            tensors.no_subclass_functions(),
-            patches.listening(self.outer_listener),
-            no_autocast(),
-        ):
-            before = torch.is_grad_enabled()
-            with no_function_modes():
-                torch.set_grad_enabled(gradients)
-            try:
+        with ExitStack() as stack:
+            if not self.has_returned or users_function_modes():
+                stack.enter_context(torch.inference_mode(self.grad_mode.ambient_inference))
+                stack.enter_context(self.outside.entered())
+                stack.enter_context(patches.listening(self.outer_listener))
+            stack.callback(_set_grad_enabled, torch.is_grad_enabled())
+            _set_grad_enabled(gradients)
+            with tensors.no_subclass_functions(), no_autocast():
                 yield
-            finally:
-                with no_function_modes():
-                    torch.set_grad_enabled(before)
 
     def compute(self, wanted: Sequence[Handle], gradients: bool = True) -> Sequence[Any]:
         """Runs the trace so far and writes back. Gives each stand-in that is in use its value, and returns `wanted`."""

@@ -112,6 +112,3 @@ def with_writes(
 def remaining_copies(stages: Stages) -> list[Copy]:
     apart = all(access.group == position for position, access in enumerate(stages.accesses))
     return _reinplaced(stages, apart, _with_views(stages), bodies=True)[2]
-
-
-_plain_write_backs = plain_write_backs

@@ -93,7 +93,9 @@ class Placement(Machine):
         dead = self.plan.last_use[operand.base or operand] == self.position
         if node.op in regions.SCATTERED_VIEWS or node in self.plan.bodies:
             return dead or is_write
+        # Complex kernels round otherwise when their result is an operand.
         elementwise = isinstance(node.op, OpOverload) and facts_of(node.op).pointwise
+        elementwise = elementwise and not result.layout.dtype.is_complex
         return dead and (is_write or (elementwise and operand.base is None and operand.layout is result.layout))
 
     def note_copy(self, node: Node, result: Value) -> None:
