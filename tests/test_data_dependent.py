@@ -120,3 +120,13 @@ def test_branches_on_constants_need_no_option():
         return x
 
     assert_matches(function, ramp(3))
+
+
+@pytest.mark.parametrize("claim", ["x.max().item() <= 5", "(x <= 5).all()", "not (x > 5).any()"])
+def test_an_assert_statement_becomes_an_assertion(claim):
+    names = {}
+    exec(f"def function(x):\n    assert {claim}\n    return x + 1", names)  # pytest rewrites this file's own asserts.
+    program = torchpure.capture(names["function"], (ramp(3),))
+    assert program(ramp(3)).tolist() == [2, 3, 4]
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        program(ramp(3) * 2)

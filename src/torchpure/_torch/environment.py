@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import threading
 from collections.abc import Iterator
@@ -53,12 +54,18 @@ class Environment(ShapeEnv):
         from_user = not is_machinery(asker.f_code.co_filename)
         if from_user and self._pretended is not None and sym_node.hint is not None:
             return sym_node._expr.xreplace(self._pretended)
+        if sym_node.hint is None and sym_node.pytype is bool and _is_plain_test(*args, **kwargs):
+            claim = _asserted_by(_user_frame(asker))
+            if claim is not None:
+                expression = sym_node.expr if claim else sympy.Not(sym_node.expr)
+                return claim == bool(self.guard_or_defer_runtime_assert(expression, "an assert statement failed"))
         count = len(self.guards)
         answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
         if from_user:
             self.decisions[sym_node._expr] = answer
         for guard in self.guards[count:]:
-            self.lines[guard.expr] = _user_frame(asker)
+            user = _user_frame(asker)
+            self.lines[guard.expr] = Frame(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
         return answer
 
     def _update_var_to_range(self, symbol: Any, *args: Any, **kwargs: Any) -> None:
@@ -110,10 +117,25 @@ _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _SYMBOL_MODULES = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.recording")
 
 
-def _user_frame(frame: FrameType) -> Frame:
+def _is_plain_test(size_oblivious: bool = False, fallback_value: bool | None = None) -> bool:
+    return not size_oblivious and fallback_value is None
+
+
+def _user_frame(frame: FrameType) -> FrameType:
     while frame.f_back is not None and is_machinery(frame.f_code.co_filename):
         frame = frame.f_back
-    return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return frame
+
+
+def _asserted_by(frame: FrameType) -> bool | None:
+    """If the frame is testing the condition of an `assert`: the answer with which that passes."""
+    ahead = (step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
+    steps = (step for step in ahead if step.opname not in ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"))
+    jump, following = next(steps), next(steps, None)
+    fails_next = following is not None and (
+        following.opname == "LOAD_ASSERTION_ERROR" or "AssertionError" in following.argrepr
+    )
+    return jump.opname.endswith("IF_TRUE") if jump.opname.startswith("POP_JUMP") and fails_next else None
 
 
 def kind_of_hint(declared: Any) -> str | None:

@@ -135,7 +135,7 @@ def range_constraints(environment: Any, numbers: list[Any]) -> dict[Any, Any]:
     """The bounds of these symbols' expressions, and of the symbols in them."""
     from torch.utils._sympy.value_ranges import bound_sympy
 
-    found = {}
+    found: dict[Any, Any] = {}
     for number in numbers:
         expression = number.node.expr
         found |= {symbol: bounds_of(environment, symbol) for symbol in expression.free_symbols}

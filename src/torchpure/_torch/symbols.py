@@ -39,7 +39,7 @@ def simplified(number: Any) -> Any:
 
 def example_of(size: Size) -> int | None:
     """The value in the example, or None for a size that depends on data."""
-    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else size.node.hint
 
 
 def surely(condition: bool | torch.SymBool) -> bool:

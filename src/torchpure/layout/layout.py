@@ -80,7 +80,7 @@ class Layout:
 
     @cached_property
     def count(self) -> Size:
-        return math.prod(self.shape)  # type: ignore[return-value]
+        return math.prod(self.shape)
 
     @cached_property
     def empty(self) -> bool:

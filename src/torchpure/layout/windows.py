@@ -105,7 +105,7 @@ def cut_from(outer: Window, inner: Window) -> Cut | None:
     for own in part.long_dims:
         stride = int(part.strides[own])
         found = next((dim for dim in widest_first if whole.strides[dim] <= stride), None)
-        if found is None or found in dims or stride % whole.strides[found]:
+        if found is None or found in dims or stride % int(whole.strides[found]):
             return None
         step, first = stride // int(whole.strides[found]), slices[found][0]
         slices[found] = (first, first + (int(part.shape[own]) - 1) * step + 1, step)

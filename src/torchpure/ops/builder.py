@@ -99,7 +99,7 @@ class Builder:
         return layout
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
-        return value if list(order) == sorted(order) else self.call(aten.permute.default, value, list(order))  # type: ignore[no-any-return]
+        return value if list(order) == sorted(order) else self.call(aten.permute.default, value, list(order))
 
     def slice(self, value: Value, dim: int, start: Size, stop: Size, step: Size = 1) -> Value:
         if surely_equal(start, 0) and surely_equal(step, 1) and surely_equal(stop, value.layout.shape[dim]):
@@ -124,7 +124,7 @@ class Builder:
         """To the dtype and device of `like`."""
         options: dict[str, Any] = {} if value.layout.dtype == like.dtype else {"dtype": like.dtype}
         options |= {} if value.layout.device == like.device else {"device": like.device}
-        return self.call(aten._to_copy.default, value, **options) if options else value  # type: ignore[no-any-return]
+        return self.call(aten._to_copy.default, value, **options) if options else value
 
     def packed(self, value: Value) -> Value:
         """A contiguous copy, in memory of its own."""

@@ -96,7 +96,9 @@ class _Epilogue:
     def __init__(self, lowering: Lowering, results: Sequence[Any]) -> None:
         self.lowering, self.outputs, self.trace = lowering, Outputs(lowering), lowering.trace
         self.nodes: list[Node] = []
-        self.given = [Value(item.layout) if isinstance(item, Value) else Number(item) for item in lowering.graph.inputs]
+        self.given: list[Any] = [
+            Value(item.layout) if isinstance(item, Value) else Number(item) for item in lowering.graph.inputs
+        ]
         self.received: dict[int, Any] = {}
         self.replayed: dict[Handle, Value] = dict(zip(self.trace.inputs, self.given))
         self.returned: dict[Handle, Value] = {}
@@ -242,6 +244,10 @@ class _Epilogue:
                 self.step(handover.restride, given, new.layout.shape, new.layout.strides, new.offset - old.offset)
             else:
                 self.step(handover.rehome, given, value)
+        if self.trace.makes_leaves and not self.lowering.gradients:
+            for call in self.trace.nodes:
+                if call.op is gradient_rules.require_gradients:
+                    self.step(call.op, [self.replayed[handle] for handle in call.written])
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)

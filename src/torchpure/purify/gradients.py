@@ -134,7 +134,7 @@ class GradientLowering(Lowering):
         return self.doomed[-1]
 
     def _check_window(self, call: Call, handle: Handle) -> None:
-        """Until their memory is written, eager drops the gradient of elements that `as_strided` reads outside its operand."""
+        """Until a write, eager drops the gradient of the elements that `as_strided` reads outside its operand."""
         if not isinstance(handle, Handle) or not handle.storage.facts.windows:
             return
         members = self.memories[handle.storage].members

@@ -82,7 +82,7 @@ class Log:
         anchor = self._anchor(place) if self.pending else None
         if anchor is not None and anchor.box != self.frame.box:
             while place is not anchor:
-                place, value = place.parent, self._undo(place, value, self.read)  # type: ignore[assignment]
+                place, value = place.parent, self._undo(place, value, self.read)
             if not all(box_holds(place.box, box) for box, _ in self.pending.meeting(place.box)):
                 self.flush()
         else:

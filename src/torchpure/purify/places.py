@@ -133,7 +133,7 @@ def places_of(parent: Place, call: Call) -> list[Place]:
         return [
             parent
             if argument("dtype") == parent.dtype
-            else parent.child(call.op, call.args[1:], shape, argument("dtype"))
+            else parent.child(call.op, tuple(call.args[1:]), shape, argument("dtype"))
         ]
     if facts.name in _SAME_ORDER:
         return [parent.reshape(shape)]

@@ -93,8 +93,8 @@ def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, firs
     nobody = builder.call(aten.full.default, [count], -1, dtype=torch.int64, device=layout.device)
     owners = builder.call(aten.index_put.default, nobody, [indices], _numbered(builder, layout.count, layout.device))
     chosen = builder.call(aten.index.Tensor, values, [owners])
-    result = builder.call(aten.where.self, builder.call(aten.ge.Scalar, owners, 0), chosen, old)
-    return result
+    merged: Value = builder.call(aten.where.self, builder.call(aten.ge.Scalar, owners, 0), chosen, old)
+    return merged
 
 
 def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any, stop: Any, step: Size) -> Value:
@@ -111,7 +111,7 @@ def scatter(builder: Builder, op: OpOverload, old: Value, new: Value, args: Sequ
     # The scatter operators have no derivative for complex numbers.
     numbers = _numbered(builder, layout.count, layout.device)
     indices = builder.call(op, builder.reshape(numbers, layout.shape), *args)
-    flat = builder.call(aten.index_put.default, builder.reshape(old, [layout.count]), [indices], new)
+    flat: Value = builder.call(aten.index_put.default, builder.reshape(old, [layout.count]), [indices], new)
     return builder.reshape(flat, layout.shape)
 
 

@@ -135,13 +135,14 @@ def keeps_user_state(kind: type) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    slots = AttributeHolder(value, slot_names(type(value)), None, "").before if slot_names(type(value)) else {}
+    names = slot_names(value.__class__)
+    slots = AttributeHolder(value, names, None, "").before if names else {}
     return slots | getattr(value, "__dict__", {})
 
 
 def is_plain_object(value: Any) -> bool:
     """Whether an object is no more than its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, torch.nn.Module) or not keeps_user_state(kind):
         return False
     written_in_python = all(base.__module__ != "builtins" or base is object for base in kind.__mro__)

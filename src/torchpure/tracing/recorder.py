@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -59,7 +59,7 @@ class Recorder(DispatchMode):
         self.autocast: Any = None
         self.history_nodes: list[Any] = []
         """Each `grad_fn` that user code was given."""
-        self.storages: dict[int, tuple[torch.UntypedStorage, Handle]] = {}
+        self.storages: dict[Hashable, tuple[torch.UntypedStorage, Handle]] = {}
         self.random_stream = RandomStream(self)
         self.argument_ids: set[int] = set()
         """The ids of the arguments' tensors, for which each call has others."""

@@ -89,7 +89,7 @@ class Snapshot:
                 self._queue.append(holder)
 
     def _visit(self, value: Any, parent: Holder, key: Any, indices: tuple[int, ...]) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, tuple):
             for index, item in enumerate(value):
                 if type(item) not in ATOMS:
@@ -120,7 +120,7 @@ class Snapshot:
             return
         if type(attributes) is dict:
             self._add(Holder(value, attributes, parent, key))
-        if names := slot_names(type(value)):
+        if names := slot_names(value.__class__):
             self._add(AttributeHolder(value, names, parent, key))
         if self._code and id(type(value)) not in self._seen:
             self._visit(type(value), self.roots, type(value).__name__, ())

@@ -248,7 +248,7 @@ def _flatten_subclass(value: Any) -> tuple[list[Any], Any]:
     return [*items, *attributes.values()], (type(value), keys, len(items), list(attributes))
 
 
-def _unflatten_subclass(children: list[Any], context: Any) -> Any:
+def _unflatten_subclass(children: Any, context: Any) -> Any:
     kind, keys, count, attributes = context
     items = children[:count]
     value = tuple.__new__(kind, items) if issubclass(kind, tuple) else kind.__new__(kind)
