@@ -189,7 +189,12 @@ def test_a_compiled_function_is_traced_through(entry, fullgraph):
     assert compiled(ramp(3)).tolist() == [3, 5, 7] and len(graphs) == 1
 
 
-def test_a_program_keeps_no_stand_in_and_frees_its_module():
+def test_a_nested_compile_region_is_traced_through():
+    region = torch.compiler.nested_compile_region(lambda x: x + 1)
+    assert torchpure.capture(lambda x: region(region(x)), (ramp(2),))(ramp(2) * 2).tolist() == [4, 6]
+
+
+def test_nothing_keeps_a_module_alive():
     module = torch.nn.Linear(3, 3)
     reference = weakref.ref(module.weight)
     torchpure.capture(module, (ramp(2, 3),))(ramp(2, 3))

@@ -330,6 +330,18 @@ def test_gradient_of_an_inner_tensor(entry):
     torch.testing.assert_close((inner.grad, y.grad), (2 * ramp(3) ** 2, ramp(3) ** 2))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_functionalize_has_gradients_across_a_branch_on_values(sign):
+    def fn(x, y):
+        early = y.exp() * sign
+        made = (x * early).sin()
+        early.detach().mul(2).sum().item()
+        late = made * y if early.sum() > 0 else made.cos()
+        return late * early[early != 0], early
+
+    assert_like_eager(lambda: (fn, [(pair(2, 3).requires_grad_(), ramp(3).requires_grad_())]), "functionalize")
+
+
 def test_exported_gradient_through_a_wrapper_raises():
     given = pair(3).requires_grad_()
     with pytest.raises(RuntimeError, match="gradient"):

@@ -204,6 +204,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     from torch._dynamo import eval_frame
 
     cond = import_module("torch._higher_order_ops.cond")
+    regions = import_module("torch._higher_order_ops.invoke_subgraph")
     validate = cond.validate_subgraph_args_types
     return [
         *_flag_replacements(torch.compiler.is_compiling, _announces_itself),
@@ -211,6 +212,8 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *_flag_replacements(torch.compiler.is_dynamo_compiling, _stands_for_dynamo),
         # Dynamo would have flattened the operands before they reach the operator.
         _redirect(cond, "validate_subgraph_args_types", lambda _, operands: validate(tree_leaves(operands))),
+        # A nested compile region is only a hint, and would take our flags for Dynamo's.
+        _redirect(regions, "invoke_subgraph_placeholder", lambda _, body, /, *args, **kwargs: body(*args, **kwargs)),
         # A compiled function runs as plain Python, and `fullgraph=True` does not count that against it.
         _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
         _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
