@@ -96,7 +96,7 @@ def returns_what_it_stores():
         new = self.first + x
         self.first.copy_(new)
         self.second.copy_(new)
-        return new
+        return new, new[0]
 
     return Stateful(step, first=torch.zeros(3, 4), second=torch.zeros(3, 4))
 

@@ -171,6 +171,12 @@ def test_unflatten_shared_and_repeated_modules():
         assert_close(unflattened.get_submodule("blocks.1.own")(x), eager.blocks[1].own(x))
 
 
+@pytest.mark.parametrize("build", stateful.BUILDERS)
+def test_unflatten_with_state(build):
+    module, eager = twins(lambda: nn.Sequential(stateful.batch_norm(), stateful.ring(), build()))
+    assert_same_steps(torch.export.unflatten(torchpure.export(module, example())), eager)
+
+
 def test_tied_weights_stay_one():
     program = saved_and_loaded(torchpure.export(Net(), example()))
     assert program.state_dict["head.weight"].data_ptr() == program.state_dict["blocks.1.shared.weight"].data_ptr()

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchpure.ir.graph import Graph, Value, map_variables, variables_in
-from torchpure.ir.origin import Origin
+from torchpure.ir.graph import Graph, Node, Value, map_variables, variables_in
 from torchpure.ops.builder import Builder
 from torchpure.ops.inference import Shapes
 from torchpure.passes.decompose import Table, decompose
-from torchpure.passes.rewrite import KEEP, splice
+from torchpure.passes.rewrite import KEEP, rewrite
 
 aten = torch.ops.aten
 _COPIED_OPERAND = {aten.clone.default: 0, aten.lift_fresh_copy.default: 0, aten.copy.default: 1}
@@ -42,11 +43,11 @@ OUTSIDE_CORE: Table = {aten.diagonal_scatter.default: _diagonal_scatter, aten.un
 """Lowering emits these, but Core ATen lacks them and PyTorch's default table keeps them, so ExecuTorch rejects them."""
 
 
-def portable(graph: Graph, shapes: Shapes, written: Collection[Value], state: Collection[Value | None]) -> Graph:
-    """`written` are the inputs that the consumer will overwrite, and `state` those that it holds itself."""
+def portable(graph: Graph, shapes: Shapes, written: Sequence[Value], state: Collection[Value | None]) -> Graph:
+    """`written` are the inputs that the first outputs go back to, and `state` those that the consumer holds."""
     if written:
-        graph = _with_lasting_copies(graph, shapes, set(written))
-    if single := {value for value in written if value in state and value.layout.count == 1}:
+        graph = _with_late_writes(_with_lasting_copies(graph, shapes, set(written)), shapes, written)
+    if single := {v for v in written if v in state and v.layout.count == 1 and not v.layout.dtype.is_complex}:
         graph = _with_opaque_reads(graph, shapes, single)
     if any(node.op in OUTSIDE_CORE for node in graph.nodes):
         graph = decompose(graph, shapes, OUTSIDE_CORE)
@@ -55,32 +56,55 @@ def portable(graph: Graph, shapes: Shapes, written: Collection[Value], state: Co
 
 def _with_opaque_reads(graph: Graph, shapes: Shapes, single: set[Value]) -> Graph:
     """AOTInductor 2.13 takes a buffer of one element for a constant, written or not, unless a reduction reads it."""
-    builder = Builder(shapes)
     reads: dict[Value, Value] = {}
-    for node in graph.nodes:
+
+    def rule(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if single.isdisjoint(node.operands):
+            return KEEP
         for value in node.operands:
-            if value in single and value not in reads and not value.layout.dtype.is_complex:
-                builder.origin = node.origin
+            if value in single and value not in reads:
                 reads[value] = builder.call(aten.amax.default, value, list(range(len(value.layout.shape))), True)
-    inputs = map_variables(graph.inputs, lambda value: reads.get(value, value))
-    outputs = splice(builder, graph, inputs, lambda *_: KEEP, keep_origins=True)
-    return replace(builder.graph, inputs=graph.inputs, outputs=outputs)
+        args, kwargs = (map_variables(nest, lambda value: reads.get(value, value)) for nest in (args, kwargs))
+        return builder.repeat(node, args, kwargs, False)
+
+    return rewrite(graph, shapes, rule)
 
 
 def _with_lasting_copies(graph: Graph, shapes: Shapes, written: set[Value]) -> Graph:
     """AOTInductor drops the `clone` of a buffer that it then overwrites. It keeps a `where`."""
-    snapshots: dict[Value, Origin | None] = {}
+    snapshots: set[Value] = set()
     for node in graph.nodes:
         if node.op in _COPIED_OPERAND:
             source = node.args[_COPIED_OPERAND[node.op]]
             if (source.base or source) in written or (source.base or source) in snapshots:
-                snapshots[node.result] = node.origin
+                snapshots.add(node.result)
     builder = Builder(shapes)
     lasting = {}
     for output in dict.fromkeys(variables_in(graph.outputs)):
         if (output.base or output) in snapshots:
-            builder.origin = snapshots[output.base or output]
+            builder.origin = graph.nodes[-1].origin  # To `unflatten`, an earlier one would be a new call.
             always = builder.call(aten.full.default, [], True, dtype=torch.bool, device=output.layout.device)
             lasting[output] = builder.call(aten.where.self, always, output, output)
     outputs = map_variables(graph.outputs, lambda output: lasting.get(output, output))
     return replace(graph, nodes=graph.nodes + builder.graph.nodes, outputs=outputs)
+
+
+def _with_late_writes(graph: Graph, shapes: Shapes, written: Sequence[Value]) -> Graph:
+    """`unflatten` writes an input as soon as its new value is made, and lets what follows read that input instead."""
+    made: dict[Any, int] = {}
+    last_read: dict[Any, int] = {}
+    for position, node in enumerate(graph.nodes):
+        made.update(dict.fromkeys(node.results, position))
+        last_read.update((operand.base or operand, position) for operand in node.operands)
+    results = graph.outputs[len(written) :]
+    viewed = {value.base for value in variables_in(results)}
+    builder = Builder(shapes)
+    builder.origin = graph.nodes[-1].origin if graph.nodes else None
+    news = [
+        builder.call(aten.clone.default, new) if last_read.get(old, -1) > made.get(new, inf) or new in viewed else new
+        for old, new in zip(written, graph.outputs)
+    ]
+    # A result that is the written input itself stays that.
+    copies = dict(zip(graph.outputs, news))
+    results = map_variables(results, lambda value: copies.get(value, value))
+    return replace(graph, nodes=graph.nodes + builder.graph.nodes, outputs=news + results)
