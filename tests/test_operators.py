@@ -186,6 +186,16 @@ def test_rejects_what_eager_rejects(name, subject):
     assert_exact(lambda: (REJECTED[name], ramp(3, 3)), subject, may_raise=True)
 
 
+@pytest.mark.parametrize("subject", ["functionalize", "capture"])
+def test_a_rejected_write_leaves_no_trace(subject):
+    def function(x):
+        with pytest.raises(RuntimeError, match="leaf"):
+            x.add_(1)
+        return x * 2
+
+    assert_exact(lambda: (function, ramp(3).requires_grad_()), subject)
+
+
 def test_harmless_unused_calls_are_removed():
     program = torchpure.capture(lambda x: (x.sin().sum(), x.long() / 2, x + 1)[-1], (ramp(3),))
     assert operators_in(program) == [aten.add.Tensor]
@@ -222,6 +232,14 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_traced_strides_are_the_kernels(name, size):
     assert_exact(lambda: (lambda x: LAYOUTS[name](x).stride(), torch.rand(2, 3, size, size)))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_corrections_keep_sizes_dynamic(name):
+    sizes = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
+    program = torchpure.capture(LAYOUTS[name], (torch.rand(2, 3, 8, 6),), dynamic_shapes=(sizes,))
+    other = torch.rand(2, 3, 6, 10)
+    torch.testing.assert_close(program(other), LAYOUTS[name](other), check_stride=True)
 
 
 def write_from(x, n):

@@ -17,7 +17,6 @@ ATTENTION = ["nn.functional.scaled_dot_product_attention", "nn.functional.multi_
 KNOWN = {
     # Eager has no derivative for the in-place form, and the program has the right one.
     **dict.fromkeys(["acosh", "asinh", "atanh"], ("in place gradients", "WRONG: call 0: eager raises")),
-    **dict.fromkeys(["_foreach_maximum", "_foreach_minimum"], ("in place gradients", "WRONG: call 0: eager raises")),
     # No symbol stands for a complex number, nor for a rank.
     **dict.fromkeys(["item", "_foreach_add"], (".* torch.complex64", "declined")),
     **dict.fromkeys(["linalg.lstsq", "linalg.lstsq.grad_oriented"], ("", "declined")),

@@ -14,7 +14,7 @@ _C: Any = torch._C
 Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
 FOREACH_ADD = (torch._foreach_add, torch._foreach_add_)
-require = torch._check
+require: Callable[..., None] = torch._check
 NeedsValuesError = fake_tensor.DynamicOutputShapeException
 
 

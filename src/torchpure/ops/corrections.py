@@ -61,7 +61,7 @@ def _is_sized_without_values(facts: Facts, args: Any, kwargs: dict[str, Any]) ->
     if facts.name != "linalg_lstsq":
         return facts.name == "istft"
     # These drivers return residuals only for a tall matrix of full rank.
-    *_, rows, columns = 0, 0, *args[0].layout.shape
+    rows, columns = (0, 0, *args[0].layout.shape)[-2:]
     return facts.argument("driver", args, kwargs) not in ("gelsd", "gelss") or bool(rows <= columns)
 
 

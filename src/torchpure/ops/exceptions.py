@@ -71,11 +71,5 @@ SAMPLERS = frozenset(
 # In-place operators whose namesake does something else.
 NO_TWIN = frozenset({"copy_", "resize_", "resize_as_", "set_", "_foreach_copy_", "_foreach_zero_"})
 
-# Pure twins whose derivatives are wrong, by overload.
-WRONG_DERIVATIVE = frozenset(
-    {
-        "aten.rrelu_with_noise_functional.default",
-        *(f"aten._foreach_{name}.Tensor" for name in ("add", "mul", "div", "addcmul", "addcdiv")),
-        *(f"aten._foreach_{name}.ScalarList" for name in ("addcmul", "addcdiv")),
-    }
-)
+# While they draw, their derivative reads what the mutable operator would have written.
+WRONG_DERIVATIVE = frozenset({"rrelu_with_noise_functional"})

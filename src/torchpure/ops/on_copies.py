@@ -6,7 +6,7 @@ schema and its recipe's format must stay readable.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
@@ -22,7 +22,7 @@ _NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def describe_call(
-    op: OpOverload, named: dict[str, Any], written: list[str], places: dict[Value, tuple[int, Size]]
+    op: OpOverload, named: dict[str, Any], written: list[str], places: Mapping[Any, tuple[int, Size]]
 ) -> tuple[str, list[Size]]:
     """The recipe and its numbers. `places` has each distinct operand's memory and first byte, in the call's order."""
     numbers: list[Size] = []

@@ -1,4 +1,4 @@
-"""Our own fake kernels, for calls that involve values. One that returns None leaves the call to PyTorch's."""
+"""Our own fake kernels, where PyTorch's fail on values or symbols. One that returns None has nothing to add."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def _at_most(number: Size, high: Size) -> Size:
 
 def _slice(tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
     """PyTorch's rule makes a new symbol each time, so two equal slices would not be known to be equal."""
-    shape, strides = list(tensor.shape), list(tensor.stride())
+    shape: list[Size] = list(tensor.shape)
+    strides: list[Size] = list(tensor.stride())
     if not shape or not _from_data(start, end, shape[dim]) or not surely(step > 0):
         return None
     size = shape[dim]
@@ -72,6 +73,16 @@ def _ctc_loss(log_probs: torch.Tensor, targets: Any, input_lengths: Any, lengths
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, states)
 
 
+def _max_pool1d(tensor: torch.Tensor, size: Any, stride: Any = (), padding: Any = (0,), *rest: Any) -> Any:
+    """Its own body would pin symbolic sizes."""
+    if all(isinstance(length, int) for length in tensor.shape):
+        return None
+    dilation, *ceil_mode = rest or [(1,)]
+    window = [1, *size], [1, *(stride or size)], [0, *padding], [1, *dilation]
+    pooled = aten.max_pool2d_with_indices.default(tensor.unsqueeze(-2), *window, *ceil_mode)[0]
+    return tensor.new_empty(*tensor.shape[:-1], pooled.shape[-1])
+
+
 def _masked_select(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """PyTorch's rule bounds the count by the tensor's size, which a larger mask exceeds."""
     return aten.masked_select.default(*torch.broadcast_tensors(tensor, mask))  # type: ignore[no-any-return]
@@ -86,6 +97,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten._local_scalar_dense.default: _item,
+    aten.max_pool1d.default: _max_pool1d,
     aten.masked_select.default: _masked_select,
     aten._foreach_addcdiv.Tensor: _like_each,
     aten._foreach_addcmul.Tensor: _like_each,

@@ -106,7 +106,7 @@ def _check_result(node: Node, result: Any) -> None:
     raise CaptureError(f"{located(cause, node.origin)}\nCorrect it, or take it out of the table.")
 
 
-def _frozen(item: Any, positions: dict[Value, int]) -> Hashable:
+def _frozen(item: Any, positions: dict[Value, int]) -> tuple[Any, ...]:
     if isinstance(item, Value):
         return positions[item], item.layout
     if isinstance(item, list | tuple):

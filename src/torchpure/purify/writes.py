@@ -41,8 +41,10 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         return lower_on_copies(lowering, call)
     builder = lowering.builder
     twin, args, kwargs = twin_call(facts, call.args, call.kwargs)
-    if lowering.gradients and call.tracked and str(twin.op) in exceptions.WRONG_DERIVATIVE:
-        if any(lowering.read(handle).differentiable for handle in call.operands) and (call.effect or facts.foreach):
+    # Several pure foreach operators have faulty derivatives, which their in-place forms do not share.
+    doubtful = facts.foreach or (call.effect and twin.name in exceptions.WRONG_DERIVATIVE)
+    if lowering.gradients and call.tracked and doubtful:
+        if any(lowering.read(handle).differentiable for handle in call.operands):
             return lower_on_copies(lowering, call)
     if facts.outs and not facts.pointwise:
         results = items_in([builder.shapes.infer(twin, args, kwargs).result], Result)
@@ -148,12 +150,12 @@ def lower_on_copies(lowering: Lowering, call: Call) -> None:
     _hand_over(lowering, call, builder.append(op, (recipe, operands, numbers), {}, like, effect=call.effect))
 
 
-def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Value, tuple[int, Size]]:
+def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Handle, tuple[int, Size]]:
     """Numbers the memories, and moves each one's windows to near its start, keeping their alignment."""
     groups: dict[object, list[Handle]] = {}
     for handle in operands:
         groups.setdefault(lowering.memories.get(handle.storage, handle), []).append(handle)
-    places: dict[Value, tuple[int, Size]] = {}
+    places: dict[Handle, tuple[int, Size]] = {}
     for index, handles in enumerate(groups.values()):
         starts = [handle.window.start for handle in handles]
         if len(handles) == 1:
@@ -165,7 +167,7 @@ def _scratch_places(lowering: Lowering, operands: list[Handle]) -> dict[Value, t
     return {handle: places[handle] for handle in operands}
 
 
-def _raise_for_overlap(call: Call, recipe: str, places: dict[Value, tuple[int, Size]], numbers: list[Size]) -> None:
+def _raise_for_overlap(call: Call, recipe: str, places: dict[Handle, tuple[int, Size]], numbers: list[Size]) -> None:
     """Eager refuses some overlaps. A rehearsal makes that error come at capture, even if the result is unused."""
     if not rehearsal.is_possible(facts_of(call.op), call.args, call.kwargs, rehearsal.LARGE) or numbers:
         return

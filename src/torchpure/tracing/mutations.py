@@ -52,20 +52,24 @@ def record(
         named = map_nest(kwargs, torch.Tensor, recorder.handle_of)
     else:
         inference = _infer_in_place(recorder, facts, given, named)
-    call = recorder.add(facts.op, given, named)
-    recorder.note_effects(call, facts, inference)
-    call.written = variables_in([facts.argument(name, given, named) for name in names])
-    versioned = [facts.name not in exceptions.UNVERSIONED_WRITERS or name == "self" for name in names]
+    written = variables_in([facts.argument(name, given, named) for name in names])
     # Autograd does not see into another library's operator, nor a write that a schema hides.
-    tracked = call.tracked and facts.builtin and all(versioned[:1])
-    requires_grad = tracked and recorder.carries_gradient(operands)
-    for index, (tensor, handle) in enumerate(zip(tensors, call.written)):
-        moves_version = versioned[min(index, len(versioned) - 1)]
-        if moves_version and is_inference(tensor) and not torch.is_inference_mode_enabled():
+    versioned = facts.name not in exceptions.UNVERSIONED_WRITERS
+    moves_version = [versioned or (names[0] == "self" and index == 0) for index in range(len(written))]
+    tracked = recorder.grad_mode.tracks() and facts.builtin
+    requires_grad = recorder.carries_gradient(operands)
+    for tensor, handle, moves in zip(tensors, written, moves_version):
+        if moves and is_inference(tensor) and not torch.is_inference_mode_enabled():
             raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-        _check_writable(recorder, handle, requires_grad and moves_version)
-        note_write(recorder, handle, tracked and moves_version, moves_version)
-    return _returned(recorder, facts, call, inference, args, kwargs, recorder.carries_gradient(operands))
+        _check_writable(recorder, handle, tracked and moves and requires_grad)
+    # The program may catch those errors and go on, so nothing is recorded before here.
+    call = recorder.add(facts.op, given, named)
+    call.written = written
+    recorder.note_effects(call, facts, inference)
+    for handle, moves in zip(written, moves_version):
+        handle.family.requires_grad |= tracked and moves and requires_grad and is_differentiable(handle.layout.dtype)
+        note_write(recorder, handle, tracked and moves, moves)
+    return _returned(recorder, facts, call, inference, args, kwargs, requires_grad)
 
 
 def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: bool) -> None:
@@ -108,7 +112,6 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
         and (requires_grad or handle.storage.origin.family.requires_grad)
     ):
         recorder.need_autograd()  # Autograd may forbid this write, and says so best itself.
-    family.requires_grad |= requires_grad and is_differentiable(handle.layout.dtype)
 
 
 def _returned(
