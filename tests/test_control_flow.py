@@ -707,7 +707,7 @@ def test_associative_scan():
     [
         lambda body, x: hints_wrapper(body, (x,), {}, hints={"outer": True}),
         lambda body, x: higher_order.invoke_subgraph(body, "name", x),
-        lambda body, x: torch.compiler.nested_compile_region(body.forward)(x),
+        lambda body, x: torch.compiler.nested_compile_region(lambda y: body(y))(x),
         lambda body, x: higher_order.wrap(body, x),
         lambda body, x: higher_order.wrap_with_set_grad_enabled(False, body, x),
         lambda body, x: higher_order.tag_activation_checkpoint(body, x, use_reentrant=False),

@@ -136,6 +136,16 @@ class _Region:
             for given in gained:
                 given.differentiable = True
 
+    def start_state_with_history(self, body: Graph, first: int) -> None:
+        """PyTorch's backward for `while_loop` drops the gradient of what does not require one from the start."""
+        builder = self.lowering.builder
+        sources = [value for value in (*self.carried, *self.shared) if value.differentiable]
+        for position, value in list(enumerate(self.carried))[first:]:
+            if body.inputs[position].differentiable and not value.differentiable:
+                nothing = builder.slice(builder.reshape(sources[0], [sources[0].layout.count]), 0, 0, 0)
+                zero = builder.convert(builder.call(aten.sum.default, nothing), value.layout)
+                self.carried[position] = builder.call(aten.sub.Tensor, value, zero)
+
     def with_symbols(self, *graphs: Graph) -> tuple[Any, ...]:
         """The shared operands, then the symbols from outside that the graphs need, which they now take as well."""
         symbols = symbols_needed(graphs, self.lowering.trace.shapes)
@@ -234,6 +244,8 @@ def _while_loop(lowering: Lowering, call: Call) -> None:
     test, body, carried, free = call.args
     region = _Region(lowering, call, free, carried)
     graphs = region.lower_body(test, region.carried, bare=True), region.lower_iteration(body)
+    if lowering.portable:
+        region.start_state_with_history(graphs[1], len(carried))
     args = (*graphs, tuple(region.carried), region.with_symbols(*graphs))
     region.finish(call.op, args, graphs[1:], len(carried))
 
