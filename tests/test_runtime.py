@@ -193,6 +193,13 @@ def test_a_cache_is_not_copied_in_grad_mode(monkeypatch):
     assert max(allocations(capture(model, args), *args)) == 16
 
 
+def test_batch_norm_and_in_place_layers_in_grad_mode():
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.ReLU(True))
+    x = torch.randn(4, 4, 32, 32, requires_grad=True)
+    agrees(model, None, x)
+    assert allocations(capture(model, (x,)), x) == allocations(model, x)
+
+
 def test_a_program_runs_inside_a_capture_and_on_fake_tensors():
     def function(x):
         for row in range(20):

@@ -60,7 +60,13 @@ def reinplace(
 
 
 def _distinct(val: Any) -> Any:
+    """Two placeholders may hold one tensor."""
     return val.detach() if isinstance(val, torch.Tensor) else val
+
+
+def _number_for(val: Any) -> Any:
+    """A symbol stands for itself. A plain number has become a constant, and only keeps its place."""
+    return val if isinstance(val, SYMBOLIC) else Number(val)
 
 
 def _pairs(writes: Program | Signature | Mapping[int, int] | None) -> dict[int, int]:
@@ -87,10 +93,7 @@ def _pure_graph(recording: Recording, example: Sequence[Any]) -> Graph:
     given = [lowering.values[handle] for handle in trace.inputs]
     outputs = recording.result.build(leaves, given)
     tensors = iter(given)
-    inputs = [
-        next(tensors) if torch.is_tensor(item) else item if isinstance(item, SYMBOLIC) else Number(item)
-        for item in example
-    ]
+    inputs = [next(tensors) if torch.is_tensor(item) else _number_for(item) for item in example]
     constants = lowering.graph.constants | {value: recording.parts[given.index(value)] for value in tensors}
     is_sequence = isinstance(outputs, tuple | list)
     outputs = list(outputs) if is_sequence else [outputs]

@@ -52,7 +52,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
                 recorder.trace.lost_gradient = "it puts a hook on a `grad_fn`, as a module's backward hook does"
         del result, gradients, recorder.history_nodes[:]
         recorder.callstack.open_scopes.clear()
-        history = History(recorder, roots) if by_history else None
+        history = _history_of(recorder, roots) if by_history else None
     recorder.has_returned = True
     if history is None:
         result, new_gradients = structure.build(iter(recorder.compute(leaves)), ())
@@ -63,10 +63,18 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
     return result
 
 
+def _history_of(recorder: LiveRecorder, roots: list[Any]) -> History:
+    """What autograd saved before Python last read a value becomes an input of the last trace, and so counts as saved."""
+    for reference in recorder.settled:
+        if (standin := reference()) is not None:
+            recorder.handle_of(standin)
+    return History(recorder, roots)
+
+
 def _call_with_history(recorder: LiveRecorder, history: History, structure: Structure, leaves: list[Any]) -> Any:
-    if recorder.segments:
+    if recorder.segments and history.rewritten:
         raise CaptureError(
-            "Gradients through a tensor subclass cannot be had when Python also reads a tensor's value. "
+            "Gradients through a tensor subclass cannot be had when Python reads a value and an input's history changes. "
             "Use torch.where or torch.cond for the branch, or call the function under no_grad."
         )
 
@@ -75,7 +83,8 @@ def _call_with_history(recorder: LiveRecorder, history: History, structure: Stru
         return structure.build(iter(results), known), results[len(leaves) :], ()
 
     training = Training(history, Passes(), functools.partial(executable, compiler=None, in_place=False))
-    inputs, parts = [lifted.tensor for lifted in recorder.twins.lifted], recorder.twins.real_parts
+    inputs = [lifted.tensor for lifted in recorder.twins.lifted]
+    parts = [recorder.twins.originals[id(part)] for part in history.inputs]
     result = training.call(inputs, parts, forward)
     saved = set(map(id, history.saved))  # The backward pass is recorded on these, so they must stay stand-ins.
     recorder.settled[:] = [reference for reference in recorder.settled if id(reference()) not in saved]

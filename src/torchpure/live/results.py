@@ -34,7 +34,7 @@ def flatten_result(
         return with_own_class(value, structure, name, flatten)
 
     flatten = Flattener(special)
-    structure = with_refits(flatten(result, ""), recorder.twins, flatten)
+    structure = with_refits(flatten.result(result, ""), recorder.twins, flatten)
     leaves = [recorder.handle_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in flatten.leaves]
     flatten.leaves.clear()  # The closure above keeps the flattener alive, and stand-ins must not seem to be in use.
     return structure, leaves

@@ -14,6 +14,7 @@ import torch
 from torchpure._torch import OpOverload
 from torchpure._torch.operators import fast_callable
 from torchpure.ir.graph import Graph, Node
+from torchpure.ops.facts import facts_of
 from torchpure.passes.reinplace import placement
 from torchpure.passes.symbols import bind_symbols
 from torchpure.runtime.execution import Function, plain_function
@@ -21,6 +22,7 @@ from torchpure.stages import Stages
 from torchpure.tracing.trace import Call, Handle, Trace
 
 aten = torch.ops.aten
+MANY_WRITES = 16
 
 
 def tracks_gradients(trace: Trace, wanted: Sequence[bool]) -> bool:
@@ -37,13 +39,12 @@ def tracks_gradients(trace: Trace, wanted: Sequence[bool]) -> bool:
 
 
 def as_traced(stages: Stages) -> Function | None:
-    """The recorded calls themselves, writes included, for a program that writes a large input such as a cache.
+    """The recorded calls themselves, writes included, for a program that writes much memory.
 
     None unless they are all that eager did, and nothing else is asked of the graph.
     """
     trace = stages.trace
-    written = [access.handle.layout for access in stages.accesses if access.first_write >= 0]
-    if not written or sum(map(placement.size_of, written)) < placement.LARGE:
+    if not _copies_would_cost(trace):
         return None
     if stages.tracer.assume_branches or stages.passes.decompositions or trace.rebound:
         return None
@@ -54,16 +55,34 @@ def as_traced(stages: Stages) -> Function | None:
     return plain_function(bind_symbols(graph, stages.shapes))
 
 
+def _copies_would_cost(trace: Trace) -> bool:
+    """A temporary that is filled row by row does not count: eager's backward pass copies all of it for each row."""
+    storages = {handle.storage for call in trace.nodes for handle in call.written}
+    costly = [s for s in storages if s.space is not None or len(s.facts.written) <= MANY_WRITES]
+    return bool(costly) and sum(placement.size_of(storage.origin.layout) for storage in costly) >= placement.LARGE
+
+
 def _is_as_in_eager(call: Call) -> bool:
     """A trace has no call for `.data`, says windows by the example's offsets, and turns `t_` into a view."""
     handles = [item for item in (*call.operands, *call.results) if isinstance(item, Handle)]
     plain = all(h.family.versioned and not (h.storage.facts.windows or h.storage.facts.regraded) for h in handles)
-    return isinstance(call.op, OpOverload) and plain and not (call.written and call.results)
+    if not (isinstance(call.op, OpOverload) and plain):
+        return False
+    # A call that writes lists only its new tensors, which must be all that it returns.
+    return not (call.written and call.results) or len(call.results) == len(facts_of(call.op).returns) > 1
 
 
 def _node_for(call: Call) -> Node:
     op = call.op if call.tracked else partial(_untracked, fast_callable(call.op))
-    return Node(op, call.args, call.kwargs, None if call.written else call.result, call.origin, True, call.bindings)
+    return Node(
+        op,
+        call.args,
+        call.kwargs,
+        call.result if call.results or not call.written else None,
+        call.origin,
+        True,
+        call.bindings,
+    )
 
 
 def _untracked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
