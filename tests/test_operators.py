@@ -98,6 +98,7 @@ WRITES = {
     "rrelu": lambda: (lambda x: F.rrelu(x, training=True), torch.randn(4, 5).t().requires_grad_()),
     "rrelu_in_place": lambda: (lambda x: F.rrelu_(x * 1, training=True), torch.randn(4, 5, requires_grad=True)),
     "lstm_cell": lambda: (nn.LSTMCell(3, 4), torch.randn(2, 3)),
+    "lstm": lambda: (nn.LSTM(3, 4, 2, dropout=0.5, batch_first=True), torch.randn(2, 3, 3)),
     "gru": lambda: (nn.GRU(3, 4, 2, dropout=0.5), torch.randn(3, 2, 3)),
     "matmul_into": into(lambda x, out: torch.matmul(x, x[0].t(), out=out), 2, 3, 3),
     "sum_into_integers": into(lambda x, out: torch.sum(x, 0, out=out), 3, 4, dtype=torch.int64),

@@ -29,7 +29,8 @@ KNOWN = {
     **dict.fromkeys(ATTENTION, ("pure-no-views", "WRONG: call 0: output 0")),
     # Both raise, with different types.
     "nanmean": ("out integer", "refused"),
-    # Eager fails to resize its out.
+    # Eager fails where it should not: to resize an out, and on a strided gradient.
+    "nn.NLLLoss": ("train pure-no-views", "WRONG: call 0: eager raises"),
     "normal.number_mean": ("out resized", "WRONG: call 0: eager raises"),
     # An unused call that would raise for the value of a floating-point tensor.
     "masked_fill": ("unused error", "WRONG: call 0: eager raises"),

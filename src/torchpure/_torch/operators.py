@@ -1,7 +1,7 @@
 """What the dispatcher knows about an operator."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -103,6 +103,17 @@ def fake_view(parent: Any, shape: Any, strides: Any, offset: Any) -> torch.Tenso
     _C._set_conj(meta, parent.is_conj())
     _C._set_neg(meta, parent.is_neg())
     return fake_tensor.FakeTensor(parent.fake_mode, meta, parent.device)
+
+
+@contextmanager
+def without_mkldnn() -> Iterator[None]:
+    enabled = _C._get_mkldnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        if enabled:  # Else another thread may have switched it off, and will switch it on again.
+            _C._set_mkldnn_enabled(True)
 
 
 def backend_settings() -> tuple[Any, ...]:

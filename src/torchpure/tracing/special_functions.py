@@ -1,14 +1,15 @@
-"""Functions of torch that read values, or `requires_grad`, before any operator is dispatched."""
+"""Functions of torch that decide something, by values or by autograd's state, before any operator is dispatched."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchpure._torch.dispatch import below_autograd
-from torchpure._torch.operators import FOREACH_ADD
+from torchpure._torch.operators import FOREACH_ADD, without_mkldnn
 from torchpure.ir.graph import items_in
 from torchpure.tracing.standin import StandIn
 
@@ -49,6 +50,12 @@ def _one_hot(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any
         return function(*args, **kwargs)
 
 
+def _lstm(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """MKL-DNN's kernel returns what its backward needs only in grad mode, and a recorded forward runs without."""
+    with without_mkldnn() if recorder.autograd and not recorder.live else nullcontext():
+        return function(*args, **kwargs)
+
+
 def _replaced_by(replacement: Callable[..., Any]) -> Handler:
     def handler(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain = all(isinstance(item, StandIn) for item in items_in([args, list(kwargs.values())], torch.Tensor))
@@ -61,6 +68,7 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.equal, torch.Tensor.equal], _replaced_by(equal)),
     **dict.fromkeys([torch.allclose, torch.Tensor.allclose], _replaced_by(allclose)),
     **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
+    torch.lstm: _lstm,
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
 }
