@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 READY = .venv/ready
 
-.PHONY: demo test lint test-slow test-newest bench
+.PHONY: demo test lint test-slow sweep test-newest bench
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -23,7 +23,12 @@ test: lint
 
 # The long sweeps, and the runtimes that take minutes to compile.
 test-slow: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps executorch==1.4.1 ruamel.yaml tabulate
 	$(BIN)/pytest -q -n 2 -m slow
+
+# 100,000 generated programs against eager, in two processes.
+sweep: $(READY)
+	printf '0\n50000\n' | xargs -P 2 -I FIRST $(BIN)/python -m tests.generator 50000 --start FIRST
 
 # The newest torch is a download of several GB.
 test-newest: $(READY)

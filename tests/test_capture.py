@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import itertools
+import random
 import subprocess
 import sys
 
@@ -339,3 +341,41 @@ def test_pytorchs_own_pipeline_is_never_called(monkeypatch):
     for candidate in (program, compiled, torchpure.functionalize(model), torch.compile(model, backend="torchpure")):
         assert_matches(model, ramp(2, 3), candidate=candidate)
     torchpure.export(model, (ramp(2, 3),), decompositions=table).validate()
+
+
+def numbers():
+    yield from range(1000, 1010)
+
+
+@pytest.mark.parametrize("source", [iter(range(9)), itertools.count(), numbers()])
+def test_drawing_from_an_iterator_is_declined(source):
+    with pytest.raises(CaptureError, match="draws from `source`"):
+        torchpure.capture(lambda x: x * next(source), (ramp(2),))
+
+
+def test_drawing_python_random_numbers_is_declined_and_undone():
+    generator = np.random.default_rng(0)
+    random.seed(0), np.random.seed(0)
+    for function in (lambda x: x * random.random(), lambda x: x * np.random.rand(), lambda x: x * generator.random()):
+        with pytest.raises(CaptureError, match="draws from `(random|np.random|generator)`"):
+            torchpure.capture(function, (ramp(2),))
+    assert random.random() == random.Random(0).random() and np.random.rand() == np.random.RandomState(0).rand()
+    assert generator.random() == np.random.default_rng(0).random()
+
+
+def test_numpy_arrays_in_the_state_are_watched():
+    array = np.ones(2, dtype=np.float32)
+    program = torchpure.capture(lambda x: x * torch.from_numpy(array), (ramp(2),))
+    array += 1
+    with pytest.raises(GuardError, match="array"):
+        program(ramp(2))
+    with pytest.raises(CaptureError, match="changes `array`"):
+        torchpure.capture(lambda x: x * float(np.add(array, 1, out=array)[0]), (ramp(2),))
+    assert array.tolist() == [2, 2]
+
+
+def test_a_global_that_only_shares_an_attribute_s_name_is_no_state(monkeypatch):
+    monkeypatch.setitem(globals(), "shape", 1)
+    program = torchpure.capture(lambda x: x * x.shape[0], (ramp(2),))
+    monkeypatch.setitem(globals(), "shape", 2)
+    assert program(ramp(2)).tolist() == [2, 4]

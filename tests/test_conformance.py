@@ -19,7 +19,6 @@ EXPORT_DECLINES = {
     "inputs_of_two_dtypes_share_a_pool",
     "input_unsqueezed_through_contiguous",
     "data_assignment_leaves_old_views_behind",
-    "two_subclass_inputs_wrap_the_same_memory",
     "subclass_part_is_also_an_input",
 }
 

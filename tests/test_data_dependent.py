@@ -130,3 +130,16 @@ def test_an_assert_statement_becomes_an_assertion(claim):
     assert program(ramp(3)).tolist() == [2, 3, 4]
     with pytest.raises(RuntimeError, match="assertion failed"):
         program(ramp(3) * 2)
+
+
+def test_a_branch_that_only_raises_becomes_an_assertion():
+    def function(scale):
+        if scale.isnan().any():
+            raise ValueError("a scale is not a number")
+        return torch.distributions.Normal(0, scale, validate_args=True).log_prob(scale)
+
+    program = torchpure.capture(function, (ramp(3),))
+    assert_matches(function, ramp(3) * 2, candidate=program)
+    for wrong in (-ramp(3), ramp(3) * torch.nan):
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            program(wrong)

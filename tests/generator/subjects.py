@@ -87,8 +87,6 @@ def mismatch(sample, subject):
                 report = torchpure.check(function, args, candidate=candidate, ignore=ignore)
         except Unserved:
             continue
-        if sample.features.subclasses and "itself, the cand" in str(report):
-            return None  # TEMP
         if not report.ok and not any(refusal in str(report) for refusal in REFUSALS) and not _is_lenient(report):
             return f"{subject} at sizes {sizes}: {report}\n{sample.source}"
         if not kept:

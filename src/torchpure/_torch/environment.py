@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 import threading
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from torchpure.ir.branches import answer_that_goes_on
 from torchpure.ir.origin import Frame, is_machinery
 
 IntegerWrapper: Any = dynamic_shapes._IntWrapper
@@ -55,10 +55,10 @@ class Environment(ShapeEnv):
         if from_user and self._pretended is not None and sym_node.hint is not None:
             return sym_node._expr.xreplace(self._pretended)
         if sym_node.hint is None and sym_node.pytype is bool and _is_plain_test(*args, **kwargs):
-            claim = _asserted_by(_user_frame(asker))
+            claim = answer_that_goes_on(asker)
             if claim is not None:
                 expression = sym_node.expr if claim else sympy.Not(sym_node.expr)
-                return claim == bool(self.guard_or_defer_runtime_assert(expression, "an assert statement failed"))
+                return claim == bool(self.guard_or_defer_runtime_assert(expression, "the program would raise"))
         count = len(self.guards)
         answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
         if from_user:
@@ -125,17 +125,6 @@ def _user_frame(frame: FrameType) -> FrameType:
     while frame.f_back is not None and is_machinery(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
-
-
-def _asserted_by(frame: FrameType) -> bool | None:
-    """If the frame is testing the condition of an `assert`: the answer with which that passes."""
-    ahead = (step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
-    steps = (step for step in ahead if step.opname not in ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"))
-    jump, following = next(steps), next(steps, None)
-    fails_next = following is not None and (
-        following.opname == "LOAD_ASSERTION_ERROR" or "AssertionError" in following.argrepr
-    )
-    return jump.opname.endswith("IF_TRUE") if jump.opname.startswith("POP_JUMP") and fails_next else None
 
 
 def kind_of_hint(declared: Any) -> str | None:

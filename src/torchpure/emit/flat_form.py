@@ -16,7 +16,7 @@ from torchpure.tracing.facades import Subclassed, without_own_class
 from torchpure.tracing.holders import MISSING
 from torchpure.tracing.recording import Recording, snapshot_of_arguments
 from torchpure.tracing.refits import Refitted
-from torchpure.tracing.structure import Constant, Flattener, Instance, Known, Leaf, Structure, Tree
+from torchpure.tracing.structure import Constant, Flattener, Instance, Known, Leaf, Repeated, Structure, Tree
 from torchpure.tracing.subclasses import Wrapper, take_apart
 
 
@@ -69,6 +69,8 @@ class _Former:
         match structure:
             case Leaf():
                 return self.leaf(structure)
+            case Repeated(inner=inner):
+                return self.of(inner)
             case Refitted(result=result):
                 self.differs = True
                 return self.of(result)

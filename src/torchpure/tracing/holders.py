@@ -17,6 +17,8 @@ from torchpure._torch.modules import MEMBER_TABLES
 from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
+LARGEST_ARRAY = 1 << 16
+"""In bytes. Each call compares the NumPy arrays up to this size that a program can reach."""
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
 
 
@@ -155,3 +157,30 @@ def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | No
     if isinstance(value, list | deque):
         return SequenceHolder(value, value, parent, key)
     return SetHolder(value, value, parent, key) if isinstance(value, set) else None
+
+
+class ArrayContents(bytes):
+    pass
+
+
+class ArrayHolder(AttributeHolder):
+    """The values in a NumPy array, as one entry that stays the same object while they are unchanged."""
+
+    __slots__ = ("last",)
+
+    def get(self, key: Any) -> Any:
+        contents = self.target.tobytes()
+        if contents != getattr(self, "last", None):
+            self.last = ArrayContents(contents)
+        return self.last
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        for contents in changes.values():
+            self.target.flat = sys.modules["numpy"].frombuffer(contents, self.target.dtype)
+            self.last = contents
+
+
+def array_holder(value: Any, parent: Holder, key: Any) -> Holder | None:
+    is_array = "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
+    watched = is_array and value.nbytes <= LARGEST_ARRAY and not value.dtype.hasobject
+    return ArrayHolder(value, ("",), parent, key) if watched else None

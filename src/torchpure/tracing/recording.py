@@ -108,6 +108,9 @@ class Run:
         finally:
             for snapshot in (self.given, self.state):
                 snapshot.undo(snapshot.changes())
+            for stream in self.state.advanced():
+                stream.rewind()
+            self.state.streams.clear()
             with no_function_modes():
                 self.recorder.twins.restore_versions()
 
@@ -130,6 +133,9 @@ class Run:
         if torch.is_grad_enabled() != grad_enabled:
             raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
         self._check_seed(seed)
+        for stream in self.state.advanced():
+            cause = f"The program draws from `{stream.name()}` in Python, and a graph would repeat the same value."
+            raise self.decline(cause, "Pass the value in, draw it with torch, or use torchpure.functionalize.")
         with no_function_modes():
             self._finish(result, [name for _, name in named])
 
@@ -146,7 +152,7 @@ class Run:
         self._holders = {id(holder.owner): index for index, holder in reversed(list(enumerate(self.given.holders)))}
         self._kept = {id(holder.owner) for holder in self.state.holders}
         flatten = Flattener(lambda value, name: self._result_part(value, name, flatten))
-        recording.result = with_refits(flatten(result, "result"), twins, flatten)
+        recording.result = with_refits(flatten.result(result, "result"), twins, flatten)
         recording.result_count = len(flatten.leaves)
         positions = {id(holder): index for index, holder in enumerate(self.given.holders)}
         for change in self.given.changes():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ from torchpure.tracing.holders import (
     MISSING,
     AttributeHolder,
     Holder,
+    array_holder,
     container_holder,
     keeps_user_state,
     slot_names,
 )
+from torchpure.tracing.streams import Stream, stream_of
 from torchpure.tracing.structure import ATOMS
 
 # What a GraphModule keeps about its own code is no state of the program.
@@ -69,6 +72,7 @@ class Snapshot:
         self.slots: dict[int, list[Slot]] = {}
         """By the tensor's id."""
         self.subclasses: list[Slot] = []
+        self.streams: list[tuple[Stream, Any]] = []
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
@@ -112,6 +116,17 @@ class Snapshot:
                 self._visit_object(value, parent, key)
         elif self._code and callable(value):
             self._visit_code(value, parent, key)
+        if self._code and not isinstance(value, dict | list | set | torch.nn.Module | types.ModuleType):
+            self._add(array_holder(value, parent, key))
+            self._add_stream(value, parent, key)
+
+    def _add_stream(self, value: Any, parent: Holder, key: Any) -> None:
+        if (stream := stream_of(value, lambda: parent.name(key))) is not None:
+            self.streams.append((stream, stream.position()))
+
+    def advanced(self) -> list[Stream]:
+        """A call may find these at any position, so they are watched only while the program runs."""
+        return [stream for stream, position in self.streams if stream.position() != position]
 
     def _visit_object(self, value: Any, parent: Holder, key: Any) -> None:
         attributes = getattr(value, "__dict__", None)
@@ -156,14 +171,19 @@ class Snapshot:
         if function.__defaults__ or function.__kwdefaults__:
             self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
         self._add(Holder(function, function.__dict__, None, function.__name__))
-        names = list(dict.fromkeys(_names_in(code)))
-        scopes = {"": function.__globals__}
-        for name in names:
+        names, global_names = _names_in(code)
+        scopes = {"": (function.__globals__, global_names)}
+        for name in global_names:
             module = function.__globals__.get(name)
-            if isinstance(module, types.ModuleType) and not is_library(getattr(module, "__file__", None) or "<frozen"):
-                scopes[name] = vars(module)
-        for prefix, scope in scopes.items():
-            new = [name for name in names if hash((id(scope), name)) not in self._seen]
+            if not isinstance(module, types.ModuleType):
+                continue
+            if not is_library(getattr(module, "__file__", None) or "<frozen"):
+                scopes[name] = vars(module), names
+            elif "random" in names:
+                self._add_stream(module, self.roots, name)
+                self._add_stream(vars(module).get("random"), self.roots, f"{name}.random")
+        for prefix, (scope, wanted) in scopes.items():
+            new = [name for name in wanted if hash((id(scope), name)) not in self._seen]
             self._seen.update(hash((id(scope), name)) for name in new)
             self._add(AttributeHolder(scope, new, None, prefix))
 
@@ -220,8 +240,13 @@ def _is_users_class(kind: type) -> bool:
     return not is_library(filename) if filename else kind.__module__ not in sys.stdlib_module_names
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """Every global and attribute that the code names, and the globals alone."""
+    names = list(code.co_names)
+    global_names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME"))]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            inner = _names_in(constant)
+            names, global_names = names + inner[0], global_names + inner[1]
+    return list(dict.fromkeys(names)), list(dict.fromkeys(global_names))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import enum
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -110,6 +112,20 @@ class KnownObjects(list[Any]):
 
 
 @dataclass(slots=True)
+class Repeated(Structure):
+    """One of the places in a result that hold the same object. They are built in order, and the first one counts."""
+
+    inner: Structure
+    built: threading.local = field(repr=False)
+    last: bool
+
+    def build(self, leaves: Iterator[Any], known: Sequence[Any]) -> Any:
+        kept = vars(self.built)
+        value = kept.setdefault("value", self.inner.build(leaves, known))
+        return kept.pop("value") if self.last else value
+
+
+@dataclass(slots=True)
 class Tree(Structure):
     """A container that `torch.utils._pytree` knows."""
 
@@ -184,13 +200,41 @@ class Flattener:
     """Modules, functions and the like: constants that have state of their own."""
     cyclic: str | None = None
     _open: set[int] = field(default_factory=set)
+    _counts: Counter[int] | None = None
+    _remaining: Counter[int] = field(default_factory=Counter)
+    _built: dict[int, threading.local] = field(default_factory=dict)
+    _seen: list[Any] = field(default_factory=list)
 
     def leaf(self, value: Any, name: str) -> Structure:
         self.leaves.append(value)
         self.names.append(name)
         return Leaf(name) if isinstance(value, torch.Tensor) else Leaf(name, (int, float, *SYMBOLIC))
 
+    def result(self, value: Any, name: str) -> Structure:
+        """As a call, but an object that occurs twice will be built once. Plain tensors are so by their handles."""
+        self._counts = Counter()
+        structure = self(value, name)
+        if max(self._counts.values(), default=0) > 1:
+            self._remaining = Counter({key: count for key, count in self._counts.items() if count > 1})
+            self._built = {key: threading.local() for key in self._remaining}
+            del self.leaves[:], self.names[:]
+            structure = self(value, name)
+        self._counts, self._built = None, {}
+        self._seen.clear()
+        return structure
+
     def __call__(self, value: Any, name: str) -> Structure:
+        structure = self._structure(value, name)
+        if self._counts is None or isinstance(structure, Leaf | Constant | Known) or isinstance(value, tuple):
+            return structure
+        self._counts[key := id(value)] += 1
+        self._seen.append(value)  # Else a temporary's id could be used again.
+        if key not in self._built:
+            return structure
+        self._remaining[key] -= 1
+        return Repeated(structure, self._built[key], last=not self._remaining[key])
+
+    def _structure(self, value: Any, name: str) -> Structure:
         if type(value) in ATOMS and not (type(value) is torch.Size and any(isinstance(n, SYMBOLIC) for n in value)):
             return (
                 self.leaf(value, name) if type(value) in (int, float) and self.varies(name) else Constant(name, value)

@@ -1,0 +1,45 @@
+"""Python objects that give another value each time that they are asked: iterators and random generators."""
+
+import inspect
+import operator
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Stream(NamedTuple):
+    name: Callable[[], str]
+    position: Callable[[], Any]
+    """Changes when the stream is advanced."""
+    rewind: Callable[[], None]
+
+
+def stream_of(value: Any, name: Callable[[], str]) -> Stream | None:
+    numpy = sys.modules.get("numpy.random")
+    if value is random or type(value) is random.Random:
+        state = value.getstate()
+        return Stream(name, value.getstate, lambda: value.setstate(state))
+    if numpy is not None and (value is numpy or isinstance(value, numpy.RandomState | numpy.Generator)):
+        bits = value.get_bit_generator() if value is numpy else getattr(value, "bit_generator", None)
+        owner = value if bits is None else bits
+        return _numpy_stream(name, owner)
+    if isinstance(value, Iterator):
+        return Stream(name, lambda: _position_of(value), lambda: None)
+    return None
+
+
+def _numpy_stream(name: Callable[[], str], owner: Any) -> Stream:
+    def position() -> Any:
+        state = owner.get_state(legacy=False) if hasattr(owner, "get_state") else owner.state
+        return [part.tobytes() if hasattr(part, "tobytes") else part for part in state["state"].values()]
+
+    before = owner.__getstate__()
+    return Stream(name, position, lambda: owner.__setstate__(before))
+
+
+def _position_of(iterator: Any) -> Any:
+    """As much as an iterator shows. `itertools.count` shows it in its text."""
+    if inspect.isgenerator(iterator) and (frame := iterator.gi_frame) is not None:
+        return frame.f_lasti, [id(value) for value in frame.f_locals.values()]
+    return operator.length_hint(iterator, -1), repr(iterator)
