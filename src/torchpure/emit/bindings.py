@@ -39,8 +39,7 @@ def _kind(item: Any) -> Hashable:
         return Value if item.layout.shape else item.layout.dtype
     if isinstance(item, list | tuple):
         return min(len(item), 2), frozenset(map(_kind, item))
-    kind: Any = type(item.symbol if isinstance(item, Number) else item)
-    return kind
+    return type(item.symbol if isinstance(item, Number) else item).__name__
 
 
 def _example(variable: Value | Number) -> Any:
@@ -63,9 +62,6 @@ class _Dispatched(Exception):
 
 
 class _Trap(DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _Dispatched(op, _identity(args), {name: _identity(item) for name, item in (kwargs or {}).items()})
 

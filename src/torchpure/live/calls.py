@@ -64,7 +64,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
 
 
 def _history_of(recorder: LiveRecorder, roots: list[Any]) -> History:
-    """What autograd saved before Python last read a value becomes an input of the last trace, and so counts as saved."""
+    """What autograd saved before Python last read a value becomes an input of the last trace, so it is kept."""
     for reference in recorder.settled:
         if (standin := reference()) is not None:
             recorder.handle_of(standin)
@@ -74,8 +74,8 @@ def _history_of(recorder: LiveRecorder, roots: list[Any]) -> History:
 def _call_with_history(recorder: LiveRecorder, history: History, structure: Structure, leaves: list[Any]) -> Any:
     if recorder.segments and history.rewritten:
         raise CaptureError(
-            "Gradients through a tensor subclass cannot be had when Python reads a value and an input's history changes. "
-            "Use torch.where or torch.cond for the branch, or call the function under no_grad."
+            "Gradients through a tensor subclass cannot be had when Python reads a value and an input's history "
+            "changes. Use torch.where or torch.cond for the branch, or call the function under no_grad."
         )
 
     def forward(known: KnownObjects) -> Any:
