@@ -112,15 +112,13 @@ def assumptions(environment: Any, known: set[str]) -> list[tuple[Any, str]]:
         for guard in environment.guards
         for frame in [lines.get(guard.expr)]
     }
-    first, others = [], [sympy.Eq(symbol, value, evaluate=False) for symbol, value in environment.replacements.items()]
+    others = [sympy.Eq(symbol, value, evaluate=False) for symbol, value in environment.replacements.items()]
     for symbol in environment.var_to_range:
         bounds = bounds_of(environment, symbol)
         if bounds.is_int:
-            first += [sympy.Ge(symbol, min(bounds.lower, 1), evaluate=False)] if bounds.lower.is_Integer else []
             others += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
             others += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-    # A guard may divide by a size, so zero is ruled out before it.
-    found = dict.fromkeys([*first, *found, *others, *deferred_assertions(environment)], "") | found
+    found = dict.fromkeys([*found, *others, *deferred_assertions(environment)], "") | found
     return [(condition, line) for condition, line in found.items() if set(map(str, condition.free_symbols)) <= known]
 
 

@@ -66,7 +66,7 @@ class SizeGuard:
             if found is not None and found != (expected := eval(code, _FUNCTIONS, sizes)):
                 raise GuardError(f"{name}: expected {expected}, but got {found}{self._legend(expression, sizes)}.")
         for condition, code, line in self.conditions:
-            if not eval(code, _FUNCTIONS, sizes):
+            if not _holds(code, sizes):
                 raise GuardError(
                     f"Expected {expressions.as_python(condition)}{self._legend(condition, sizes)}.{line} "
                     "Capture again with such sizes."
@@ -78,6 +78,13 @@ class SizeGuard:
 
 
 _FUNCTIONS = {"math": math, "torch": torch}
+
+
+def _holds(code: Any, sizes: dict[str, Any]) -> bool:
+    try:
+        return bool(eval(code, _FUNCTIONS, sizes))
+    except ZeroDivisionError:  # The trace never met a divisor of zero.
+        return False
 
 
 def _compiled(expression: Any) -> Any:

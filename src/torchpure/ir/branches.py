@@ -4,7 +4,7 @@ import dis
 from types import FrameType
 
 _PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
-_ON_THE_WAY = ("torchpure.", "torch.overrides", "torch._tensor", "torch.utils._device")
+_ON_THE_WAY = ("torchpure.", "torch.overrides", "torch._", "torch.utils._")
 
 
 def answer_that_goes_on(frame: FrameType) -> bool | None:

@@ -98,20 +98,29 @@ def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]
     sizes: dict[int, Size] = {}
     for layout, (memory, start, *_) in zip(layouts, windows):
         sizes[memory] = torch.sym_max(sizes.get(memory, 0), start + layout.span * layout.dtype.itemsize)
+    sharers = Counter(memory for memory, *_ in windows)
     memories: dict[int, torch.Tensor] = {}
-    copies = []
+    views: list[Callable[[], torch.Tensor]] = []
     for operand, layout, (memory, start, *_) in zip(operands, layouts, windows):
+        if sharers[memory] == 1 and not (layout.overlaps_itself or layout.conjugate or layout.negative):
+            views.append(partial(operand.new_empty_strided(layout.shape, layout.strides).copy_, operand))
+            continue
         if memory not in memories:
             widest = torch.complex128.itemsize
             memories[memory] = operand.new_empty((sizes[memory] // widest + 1) * widest // layout.dtype.itemsize)
-        flat = memories[memory] if memories[memory].dtype == layout.dtype else memories[memory].view(layout.dtype)
-        flat = flat.conj() if layout.conjugate else flat
-        flat = torch.ops.aten._neg_view(flat) if layout.negative else flat
-        offset, once = start // layout.dtype.itemsize, layout.without_repeats
+        once = layout.without_repeats
         part = operand[tuple(slice(size) for size in once.shape)] if layout.repeated_dims else operand
-        flat.as_strided(once.shape, once.strides, offset).copy_(part)
-        copies.append(flat.as_strided(layout.shape, layout.strides, offset))
-    return copies
+        _window(memories[memory], once, start).copy_(part)
+        views.append(partial(_window, memories[memory], layout, start))
+    # Autograd takes a view for a leaf if its base got a history only later.
+    return [view() for view in views]
+
+
+def _window(memory: torch.Tensor, layout: Layout, start: Size) -> torch.Tensor:
+    flat = memory if memory.dtype == layout.dtype else memory.view(layout.dtype)
+    flat = flat.conj() if layout.conjugate else flat
+    flat = torch.ops.aten._neg_view(flat) if layout.negative else flat
+    return flat.as_strided(layout.shape, layout.strides, start // layout.dtype.itemsize)
 
 
 def _no_gradient(context: Any, *gradients: Any) -> Any:
