@@ -1,8 +1,10 @@
 """The back ends for torch.compile."""
 
 import copy
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -82,6 +84,13 @@ def test_decompositions_and_view_removal():
     assert aten.sigmoid.default in compiler.targets() and aten.silu.default not in compiler.targets()
 
 
+def test_nodes_name_the_users_line():
+    compiler = Recording()
+    torch.compile(lambda x: x.sin(), backend=torchpure.backend(compiler))(torch.ones(2))
+    (node,) = compiler.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+    assert "lambda x: x.sin()" in node.stack_trace
+
+
 def test_bad_options_are_reported_at_once():
     with pytest.raises(ValueError, match="remove must be"):
         torchpure.backend(Recording(), remove="views")
@@ -128,6 +137,29 @@ def test_subclass_trains():
         return (pair * 2)[1:].relu_().sin()
 
     assert_close(gradient(torch.compile(fn, backend=torchpure.backend(Recording()))), gradient(fn))
+
+
+def test_jagged_tensors_train():
+    layer = nn.Linear(4, 4)
+
+    def fn(rows):
+        return layer(rows).relu().values().sum()
+
+    compiled = torch.compile(fn, backend=torchpure.backend(Recording()))
+    for lengths in ((2, 3), (4, 1, 5)):
+        rows = torch.nested.nested_tensor([torch.randn(length, 4) for length in lengths], layout=torch.jagged)
+        assert_close(*(torch.autograd.grad(candidate(rows), layer.weight) for candidate in (compiled, fn)))
+
+
+@pytest.mark.parametrize("compiler", [None, lambda module, _: module])
+def test_the_first_calls_tensors_are_not_kept(compiler):
+    x = torch.ones(9, requires_grad=True) * 2
+    memory = weakref.ref(x.untyped_storage())
+    compiled = torch.compile(lambda x: x.sin().sum(), backend=torchpure.backend(compiler))
+    compiled(x).backward()
+    del x
+    gc.collect()
+    assert memory() is None
 
 
 def test_dynamos_higher_order_operators():
@@ -183,7 +215,7 @@ def test_what_cannot_be_captured_runs_eagerly_with_a_warning():
         return x + torch.rand(2)
 
     compiled, x = torch.compile(lambda x: reseeded(x) * 2, backend="torchpure"), torch.ones(2)
-    with pytest.warns(UserWarning, match="to eager. The program seeds"):
+    with pytest.warns(UserWarning, match=r"to eager. The program seeds(.|\n)*test_backends.py"):
         assert_close(compiled(x), reseeded(x) * 2)
 
 

@@ -128,8 +128,8 @@ def test_cache_written_at_a_dynamic_position():
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: x[x > 0] * 2,
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * 2,
+        lambda x: x[mask := x > 0] * x.sin()[mask],
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))[x > 0] * 2,
         lambda x: torch.cond(x.sum() > 0, lambda x: x + torch.rand(6), torch.cos, (x,)) * torch.rand(6),
     ],
     ids=["mask", "branch", "draw in a branch"],
@@ -142,7 +142,9 @@ def test_sizes_and_branches_that_depend_on_data(fn):
 
 
 @slow
-def test_whole_training_step():
-    run = partial(test_training.train, test_training.network(), test_training.OPTIMIZERS["AdamW"])
+@pytest.mark.parametrize("kind", test_training.KINDS)
+def test_whole_training_step(kind):
+    optimizer_for = partial(test_training.OPTIMIZERS["AdamW"], **test_training.KINDS[kind])
+    run = partial(test_training.train, test_training.network(), optimizer_for)
     ours = run(lambda step: test_training.captured(step).compile("inductor"))
     assert_close(ours, run(), rtol=1e-4, atol=1e-5)

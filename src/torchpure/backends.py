@@ -14,6 +14,7 @@ from torchpure.errors import CaptureError, GuardError
 from torchpure.passes.pipeline import Passes
 from torchpure.program import Program, capture
 from torchpure.runtime.execution import Compiler
+from torchpure.tracing.original_lines import at_original_lines
 
 PROGRAM_LIMIT = 8
 """For one of Dynamo's graphs. The one that was used longest ago makes room."""
@@ -39,9 +40,11 @@ class _Programs:
 
     def __init__(self, backend: Backend, module: torch.fx.GraphModule) -> None:
         self.backend = backend
+        self.ignored = dynamo.read_sizes_off_tensors(module.graph)
         self.symbols = _symbols_of(module)
         self.floats = dynamo.unwrap_floats(module.graph)
-        self.function = dynamo.forward_of(_with_equal_sizes(module, self.symbols))
+        _state_equal_sizes(module.graph, self.symbols)
+        self.module = dynamo.with_code(module)
         self.first_floats: dict[int, float] = {}
         self.varying: set[int] = set()
         """The floats that have changed. They stay in Dynamo's tensors, and the rest are constants."""
@@ -50,7 +53,7 @@ class _Programs:
         self.declined = False
 
     def run(self, *given: Any) -> Any:
-        args, programs = self._arguments(given) if self.floats else given, self.programs
+        args, programs = self._arguments(given) if self.floats or self.ignored else given, self.programs
         for program in programs:
             try:
                 result = program(*args)
@@ -60,7 +63,7 @@ class _Programs:
                 self._prefer(program)
             return result
         if self.declined:
-            return self.function(*args)
+            return self.module.forward(*args)
         try:
             program = self._capture(args)
             result = program(*args)
@@ -73,6 +76,8 @@ class _Programs:
 
     def _arguments(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         args = list(given)
+        for position in self.ignored:
+            args[position] = None
         for position in self.floats:
             number = given[position].item()
             if self.floats_may_vary and self.first_floats.setdefault(position, number) != number:
@@ -94,7 +99,7 @@ class _Programs:
     def _capture(self, args: tuple[Any, ...]) -> Program:
         passes, compiler = self.backend.passes, self.backend.compiler
         program = capture(
-            self.function,
+            at_original_lines(self.module),
             args,
             dynamic_shapes=_declarations(self.symbols, args) if self.symbols else None,
             remove=passes.remove,
@@ -112,7 +117,8 @@ def _symbols_of(module: torch.fx.GraphModule) -> dict[Any, list[_Place]]:
     found: dict[Any, list[_Place]] = {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         example = dynamo.example_of(node)
-        sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+        is_tensor = isinstance(example, torch.Tensor)
+        sizes = enumerate(example.shape) if is_tensor else [(None, example)] if node.users else []
         for dim, size in sizes:
             if dynamo.varies(size):
                 found.setdefault(expression_of(size), []).append((position, dim))
@@ -133,15 +139,13 @@ def _declarations(symbols: dict[Any, list[_Place]], args: tuple[Any, ...]) -> li
     return declared
 
 
-def _with_equal_sizes(module: torch.fx.GraphModule, symbols: dict[Any, list[_Place]]) -> torch.fx.GraphModule:
+def _state_equal_sizes(graph: torch.fx.Graph, symbols: dict[Any, list[_Place]]) -> None:
     """Says at the top of the graph which sizes Dynamo knows to be one and the same."""
-    graph = module.graph
     inputs = list(graph.find_nodes(op="placeholder"))
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for places in symbols.values():
             if len(places) > 1:
                 graph.call_function(dynamo.assume_equal, tuple((inputs[position], dim) for position, dim in places))
-    return module
 
 
 def backend(

@@ -17,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def without_dynamo(function: _Function) -> _Function:
     """A compiled function may call `backward()`, and Dynamo would then trace whatever Python that runs."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def is_held(tensor: torch.Tensor) -> bool:
     """Whether C++ refers to the tensor, as a node does that has saved it."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def node_hooks(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -1,6 +1,5 @@
 """What a back end must know of the graphs that Dynamo hands it. Nothing here imports Dynamo."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,23 @@ def example_of(placeholder: torch.fx.Node) -> Any:
 
 def varies(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.is_nested_int() and not size.node.expr.is_number
+
+
+def read_sizes_off_tensors(graph: torch.fx.Graph) -> list[int]:
+    """Dynamo passes each symbolic size again as an integer. Returns the positions of those that are now unused."""
+    inputs = [(node, example_of(node)) for node in graph.find_nodes(op="placeholder")]
+    places = {
+        size.node.expr: (node, dim)
+        for node, example in inputs
+        for dim, size in enumerate(getattr(example, "shape", ()))
+        if isinstance(size, torch.SymInt)
+    }
+    integers = [(position, *pair) for position, pair in enumerate(inputs) if isinstance(pair[1], torch.SymInt)]
+    with graph.inserting_after(inputs[-1][0] if inputs else None):
+        for _, node, example in integers:
+            if node.users and example.node.expr in places:
+                node.replace_all_uses_with(graph.call_method("size", places[example.node.expr]))
+    return [position for position, node, _ in integers if not node.users]
 
 
 def assume_equal(*places: tuple[Any, int | None]) -> None:
@@ -40,10 +56,10 @@ def _as_float(given: Any) -> Any:
     return given.item() if isinstance(given, torch.Tensor) else given
 
 
-def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
+def with_code(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
     module.recompile()
     for part in module.modules():
         if hasattr(part, "real_recompile"):
             part.real_recompile()  # type: ignore[operator]
-    return module.forward
+    return module

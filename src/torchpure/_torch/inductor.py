@@ -12,12 +12,30 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from torchpure._torch import fakes
 from torchpure._torch.dispatch import undisturbed
 from torchpure._torch.operators import python_kernels
 
 aten = torch.ops.aten
 FAILURES = (exc.InductorError,)
 _LOCK = threading.RLock()
+
+
+class _NeverCurrent(int):
+    """A fake tensor remembers the symbol for its values while its mode's epoch stays the same."""
+
+    def __ne__(self, other: object) -> bool:
+        return True
+
+    def __add__(self, other: int) -> "_NeverCurrent":
+        return self
+
+
+def new_fake_mode(environment: Any) -> fakes.FakeTensorMode:
+    """Gives a new symbol each time that a tensor's values are asked for, as our graphs have."""
+    mode = fakes.new_fake_mode(environment)
+    mode.epoch = _NeverCurrent()
+    return mode
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch import OpOverload, fakes, inductor, symbols
+from torchpure._torch import OpOverload, inductor, symbols
 from torchpure._torch.operators import run_composite
 from torchpure.emit.fx import to_fx
 from torchpure.ir.graph import Graph, Node, Value
@@ -19,6 +19,7 @@ from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.decompose import decompose
+from torchpure.passes.floats import box_floats
 from torchpure.passes.stretches import compile_stretches, writes_through_views
 from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.turns import taking_turns
@@ -78,11 +79,12 @@ class _Compiler:
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
-        self.mode = fakes.new_fake_mode(shapes.environment if shapes.has_symbols else symbols.new_environment())
+        self.mode = inductor.new_fake_mode(shapes.environment if shapes.has_symbols else symbols.new_environment())
         self.compiled: dict[Hashable, Function] = {}
 
     def decomposed(self, graph: Graph) -> Graph:
-        return decompose(graph, self.shapes, _table_for(graph, self.shapes), composites=True)
+        graph = decompose(graph, self.shapes, _table_for(graph, self.shapes), composites=True)
+        return box_floats(graph, self.shapes)
 
     def function(self, graph: Graph) -> Function:
         graph = remove_dead_code(graph)

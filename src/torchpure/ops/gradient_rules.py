@@ -59,7 +59,7 @@ class _Graft(torch.autograd.Function):
 
 def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
     """The value, with its gradient going to the carrier: what a write that autograd does not see leaves."""
-    grafted: Tensor = _Graft.apply(without_gradient(value), carrier, own_tangent)
+    grafted: Tensor = _Graft.apply(without_gradient(value), carrier, own_tangent)  # type: ignore[no-untyped-call]
     return grafted
 
 
@@ -163,7 +163,10 @@ class Hook:
         if callback is None:
             tensor.retain_grad()
         elif self.removable.id in self.registered:
-            tensor.register_hook(lambda gradient: callback.run(callback.function, closure, gradient))
+            # A compiled program's node sends None to an input where eager would not reach that input at all.
+            tensor.register_hook(
+                lambda given: None if given is None else callback.run(callback.function, closure, given)
+            )
 
 
 class _Context:
@@ -199,7 +202,7 @@ class CustomBackward:
         self, values: list[Tensor], inputs: list[Any], saved: list[Any], closure: list[Tensor]
     ) -> list[Tensor]:
         counts = len(inputs), len(values), len(saved)
-        return list(_Replayed.apply(self, counts, *inputs, *map(without_gradient, values), *saved, *closure))
+        return list(_Replayed.apply(self, counts, *inputs, *map(without_gradient, values), *saved, *closure))  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
         return f"{self.function.__name__}.backward"

@@ -13,6 +13,7 @@ from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, trans
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.errors import CaptureError, GuardError
 from torchpure.ir.graph import Graph
+from torchpure.layout.layout import Layout
 from torchpure.ops.gradient_rules import CustomBackward, Hook, Saving, with_own_version
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.saving import gather_saving_blocks
@@ -84,10 +85,10 @@ def _split(outer: Stages, graph: Graph, whole: Function, example: Sequence[Any],
 
 
 def _unrelated(item: Any) -> Any:
-    """With a history of its own. As a leaf it would seem to be saved for backward."""
+    """Without data, and with a history of its own. As a leaf it would seem to be saved for backward."""
     if not isinstance(item, torch.Tensor):
         return item
-    return with_own_version(item.detach().requires_grad_(item.requires_grad))
+    return with_own_version(Layout.of(item).on_meta_device().requires_grad_(item.requires_grad))
 
 
 def _user_code(graph: Graph) -> Iterator[Any]:

@@ -46,10 +46,11 @@ class Training:
         """`inputs` are the tensors that the forward pass lifted, and `parts` the plain tensors in them."""
         step = _Step(self, [inputs[position] for position in self.history.rewritten], parts, forward)
         targets = [inputs[position] for position in self.history.targets]
-        outputs = _Joint.apply(step, *targets, *(parts[position] for position in self.history.inner_targets))
+        targets += [parts[position] for position in self.history.inner_targets]
+        outputs = _Joint.apply(step, *targets)  # type: ignore[no-untyped-call]
         for tensor, token in zip(step.rewritten, outputs[len(outputs) - len(step.rewritten) :]):
             version = tensors.version_of(tensor)
-            _Rewritten.apply(tensor, token)
+            _Rewritten.apply(tensor, token)  # type: ignore[no-untyped-call]
             if not is_wrapper(type(tensor)):  # The write itself has moved a plain tensor's version already.
                 tensors.restore_version(tensor, version or 0)
         result, step.result, step.rewritten = step.result, None, []
@@ -63,7 +64,7 @@ class Training:
             kept = [handle.layout for _, handle in history.standins()]
             _record(history, *([layout.on_meta_device() for layout in layouts] for layouts in (like, kept)))
 
-    def backward(self, tangents: Sequence[Any], step: _Step, saved: Sequence[torch.Tensor]) -> Sequence[Any]:
+    def backward(self, tangents: Sequence[Any], step: _Step, saved: Sequence[torch.Tensor]) -> Any:
         tangents = [t if t is None or is_wrapper(type(t)) else t.resolve_conj().contiguous() for t in tangents]
         key: Hashable = tuple(tangent is None for tangent in tangents)
         parts = [tangent for tangent in tangents if tangent is not None]
@@ -188,8 +189,8 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
     finally:
         for standin, tensor in zip(standins, before):
             standin.computed = tensor
-    for change in (*recording.updates, *recording.setup):
-        name = change.name.removeprefix("user_code.")
+    if assigned := [update.name for update in recording.updates] + [change.name for change in recording.setup]:
+        name = assigned[0].removeprefix("user_code.")
         raise CaptureError(
             f"A hook or a custom backward assigns `{name}`, and a backward graph cannot. "
             "Copy into a tensor that exists beforehand."

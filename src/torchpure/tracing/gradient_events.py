@@ -37,7 +37,7 @@ def regrade(recorder: Recorder, rule: Callable[..., Any], targets: list[Handle],
 
 def overwritten_later(recorder: Recorder, handles: Sequence[Handle | None]) -> Overwritten:
     """To be asked once the program has been recorded."""
-    now, storages = len(recorder.trace.nodes), [handle and handle.storage for handle in handles]
+    now, storages = len(recorder.trace.nodes), [None if handle is None else handle.storage for handle in handles]
     return lambda position: (storage := storages[position]) is not None and storage.facts.last_write >= now
 
 
@@ -69,12 +69,14 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
     if wanted or (simulated and not recorder.autograd):
         recorder.need_autograd()
     before = tensor.requires_grad
+    if wanted and before:
+        return
     if recorder.live and wanted != before and id(tensor) in recorder.twins.originals:
         recorder.without_trace(torch.Tensor.requires_grad_, (tensor, wanted), {}, "", "")
         tensor.requires_grad = wanted
         return
     tensor.requires_grad = wanted
-    if not isinstance(tensor, StandIn) or (wanted and before):
+    if not isinstance(tensor, StandIn):
         return
     handle = recorder.handle_of(tensor)
     if not wanted:
