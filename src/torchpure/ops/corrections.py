@@ -71,6 +71,8 @@ def _as_the_kernel_has_it(result: Any, facts: Facts, args: Any, kwargs: dict[str
     if any(tensor.device.type != "cpu" for tensor in tensors):
         return result
     exact = rehearsal.is_possible(facts, args, kwargs) and sum(t.numel() for t in tensors) <= rehearsal.SMALL
+    if not exact and any(v.layout.without_repeats.overlaps_itself for v in rehearsal.operands_of(args, kwargs)):
+        return result  # A miniature has no equal strides.
     try:
         real = rehearsal.rehearse(facts, *((args, kwargs) if exact else rehearsal.in_miniature(args, kwargs)))
     except rehearsal.KERNEL_ERRORS:

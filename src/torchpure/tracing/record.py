@@ -40,7 +40,7 @@ class Tracer:
         leaves = self.arguments.leaves
         recording = self._settled(leaves)
         recording.cleared_gradients = cleared_gradients(recording, lambda: self._settled(leaves))
-        if not recording.identical or recording.trace.rebound:
+        if not recording.identical or recording.trace.rebound or self.autograd:
             return recording
         # One tensor is passed twice, or is state too. A program that does not care serves distinct tensors as well.
         with undisturbed(), torch.enable_grad():
