@@ -243,7 +243,8 @@ class Writer:
                 if self.features.gradients
                 else [f"torch._foreach_add_([{name}, {other}], [{self.tensor()}.sum(), {other}])"]
             ),
-            f"torch._foreach_mul_([{name}], 2)",
+            # On a view of a subclass, eager loses this write's gradient.
+            *([] if self.features.gradients and self.features.subclasses else [f"torch._foreach_mul_([{name}], 2)"]),
             f"ScaleInPlace.apply({name})",
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]

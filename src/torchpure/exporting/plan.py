@@ -16,7 +16,7 @@ from torchpure.exporting.members import Members, parts_of
 from torchpure.ir.graph import Node, Value, items_in
 from torchpure.layout.layout import Layout
 from torchpure.purify.epilogue import Outputs
-from torchpure.purify.gradients import PortableLowering
+from torchpure.purify.portable import PortableLowering
 from torchpure.purify.sharing import accesses_of
 from torchpure.tracing.holders import Holder
 from torchpure.tracing.recording import Recording

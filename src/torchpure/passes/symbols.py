@@ -38,10 +38,14 @@ class _Binder:
         for item in self.source.inputs:
             self.graph.inputs.append(item if isinstance(item, Value) else self._given(item))
         values = [item for item in self.source.inputs if isinstance(item, Value) and item.layout.symbolic]
-        for op, attribute in ((aten.sym_size.int, "shape"), (aten.sym_stride.int, "strides")):
-            for value in values:
-                for dim, size in enumerate(getattr(value.layout, attribute)):
-                    self._offer(size, op, (value, dim))
+        for value in values:
+            for dim, size in enumerate(value.layout.shape):
+                self._offer(size, aten.sym_size.int, (value, dim))
+        for value in values:
+            for dim, stride in enumerate(value.layout.strides):
+                # A back end may change strides, so one is read only for a symbol that no size shows.
+                if isinstance(stride, torch.SymInt) and not expression_of(stride).free_symbols <= self.defined:
+                    self._offer(stride, aten.sym_stride.int, (value, dim))
         if self.is_body:
             self._assert_what_is_ready()  # No call defines a loop's carried integer.
         for node in self.source.nodes:

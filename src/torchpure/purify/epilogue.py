@@ -103,6 +103,7 @@ class _Epilogue:
         self.replayed: dict[Handle, Value] = dict(zip(self.trace.inputs, self.given))
         self.returned: dict[Handle, Value] = {}
         self.flat_roots: dict[Handle, Value] = {}
+        self.stale = _views_before_writes(lowering) if lowering.gradients else set()
         self.writes = self.outputs.add_writes()
         self.position_of: dict[Handle, int] = {}
         self.result_outputs = [self._add_output(item) for item in results]
@@ -182,7 +183,10 @@ class _Epilogue:
             assert call is not None and parent is not None
             op, args = call.op, (self.replayed[parent], *call.args[1:])
             if op in (aten.as_strided.default, aten._reshape_alias.default):
-                source = self.flat_roots.get(parent, args[0])
+                origin = step.storage.origin
+                if step in self.stale and origin.family is parent.family and _same_memory(origin, parent):
+                    parent = origin  # After a write, autograd takes a view's gradient straight to its base.
+                source = self.flat_roots.get(parent, self.replayed[parent])
                 op, args = (
                     handover.window,
                     (source, step.layout.shape, step.layout.strides, step.offset - parent.offset),
@@ -224,6 +228,14 @@ class _Epilogue:
                 self.step(handover.grow, given, handle.storage.capacity)
         for hook, handle, closure in self.lowering.outside_hooks:
             self.step(hook, self.replayed[handle], [self.receive(self.outputs.add(value)) for value in closure])
+        if self.stale:
+            # Autograd treats a view that is older than a write in its own way, so such views are taken first.
+            for item in results:
+                step = item if isinstance(item, Handle) and item.storage.space is not None else None
+                while step is not None and step not in self.stale:
+                    step = step.parent
+                if step is not None:
+                    self.replay(step)
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=lambda write: write.target.storage.facts.tracked_write):
             self.write_back(write)
@@ -251,6 +263,19 @@ class _Epilogue:
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)
+
+
+def _views_before_writes(lowering: Lowering) -> set[Handle]:
+    stale: set[Handle] = set()
+    last_writes = {
+        storage: max(member.storage.facts.last_write for member in memory.members)
+        for storage, memory in lowering.memories.items()
+    }
+    for position, call in enumerate(lowering.trace.nodes if last_writes else ()):
+        for handle in call.results:
+            if handle.view is call and position < last_writes.get(handle.storage, -1):
+                stale.add(handle)
+    return stale
 
 
 def _same_memory(old: Handle, new: Handle) -> bool:

@@ -11,7 +11,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
-from torchpure.ops.on_copies import call_on_copies, run_on_copies
+from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
@@ -32,6 +32,7 @@ class GradientLowering(Lowering):
         """`wanted` says which inputs a gradient may flow to."""
         super().__init__(trace, accesses)
         self.wanted = wanted
+        self.arounds = {access.around for access in accesses if access.around}
         self.fresh_windows: dict[Storage, set[Handle]] = {}
         """Results of `as_strided` whose memory has not been written since."""
         self.hooked: set[Handle] = set()
@@ -59,6 +60,10 @@ class GradientLowering(Lowering):
 
     def log_of(self, memory: Memory) -> Log:
         if not memory.logs:
+            written = any(member.storage.facts.written for member in memory.members)
+            for around in self.arounds.intersection(memory.members) if written else ():
+                # The write-back moves its version, and a backward pass may have saved it.
+                self.values[around] = self.builder.call(aten.clone.default, self.values[around])
             families = {m.family: None for m in memory.members if self.values[m].differentiable}
             for family in families or [memory.members[-1].family]:
                 own = [member for member in memory.members if member.family is family]
@@ -233,67 +238,3 @@ class GradientLowering(Lowering):
 
 def _packed(value: Value) -> Any:
     return value.layout.make(value.layout.dtype, value.layout.device, value.layout.shape)
-
-
-class PortableLowering(GradientLowering):
-    """With standard operators only, for export. What those cannot say makes the backward pass fail."""
-
-    portable = True
-    on_copies = call_on_copies
-
-    def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool]) -> None:
-        super().__init__(trace, accesses, wanted)
-        self.doubtful: list[Value] = []
-        """Values whose gradient the graph would get wrong."""
-
-    def for_body(self) -> Self:
-        inner = super().for_body()
-        inner.doubtful = []
-        return inner
-
-    def leave_body(self, inner: Self, operands: list[Value]) -> None:
-        if inner.doubtful:
-            self.doubtful += [value for value in operands if value.differentiable]
-
-    def add_memory(self, members: list[Handle]) -> None:
-        Lowering.add_memory(self, members)
-
-    def needs_memory(self, storage: Storage) -> bool:
-        return Lowering.needs_memory(self, storage)
-
-    def without_gradient(self, value: Value) -> Value:
-        return self.detach(value)
-
-    def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
-        self.doubtful.append(carrier)
-        return self.detach(value)
-
-    def operand(self, call: Call, handle: Handle) -> Value:
-        return self.read(handle) if call.tracked else self.detach(self.read(handle))
-
-    def finished(self, call: Call, result: Any, handles: Any) -> Any:
-        return result
-
-    def copied(self, call: Call, target: Handle, value: Value) -> Value:
-        return value
-
-    def lower_rule(self, call: Call) -> None:
-        if call.op is not gradient_rules.as_leaves:
-            self.doubtful += [value for value in map(self.read, call.operands) if value.differentiable]
-
-    def with_failing_gradient(self, value: Value) -> Value:
-        """`aten.copy` has no derivative, so a backward pass from its result raises."""
-        doubtful = list(dict.fromkeys(self.doubtful))
-        if self.trace.lost_gradient or self.trace.has_subclasses:
-            doubtful = [given for given in self.graph.inputs if isinstance(given, Value) and given.differentiable][:1]
-            doubtful = [value] if value.differentiable else doubtful
-        if not doubtful or not is_differentiable(value.layout.dtype):
-            return value
-        builder, carrier = self.builder, value
-        if not value.differentiable:
-            source = builder.call(
-                aten.sum.default, builder.slice(builder.reshape(doubtful[0], [doubtful[0].layout.count]), 0, 0, 0)
-            )
-            carrier = builder.expand(builder.convert(source, value.layout), value.layout.shape)
-        result: Value = builder.call(aten.copy.default, carrier, value)
-        return result

@@ -69,6 +69,9 @@ def record(
     for handle, moves in zip(written, moves_version):
         handle.family.requires_grad |= tracked and moves and requires_grad and is_differentiable(handle.layout.dtype)
         note_write(recorder, handle, tracked and moves, moves)
+    if facts.foreach and recorder.autograd:
+        # Their kernels move the versions, by which autograd knows to refresh a view's history.
+        torch.autograd.graph.increment_version([tensor for tensor in tensors if not is_inference(tensor)])
     return _returned(recorder, facts, call, inference, args, kwargs, requires_grad)
 
 
