@@ -84,9 +84,10 @@ def test_decompositions_and_view_removal():
     assert aten.sigmoid.default in compiler.targets() and aten.silu.default not in compiler.targets()
 
 
-def test_nodes_name_the_users_line():
+@pytest.mark.parametrize("training", [False, True])
+def test_nodes_name_the_users_line(training):
     compiler = Recording()
-    torch.compile(lambda x: x.sin(), backend=torchpure.backend(compiler))(torch.ones(2))
+    torch.compile(lambda x: x.sin(), backend=torchpure.backend(compiler))(torch.ones(2, requires_grad=training))
     (node,) = compiler.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
     assert "lambda x: x.sin()" in node.stack_trace
 

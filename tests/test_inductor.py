@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config, exc
 from torch.testing import assert_close
 
 import torchpure
@@ -53,15 +54,15 @@ def test_equal_layers_on_a_packed_cache_are_compiled_once(graphs):
     assert len(graphs) == 2  # Attention with the next layer's projection, and the last attention alone.
 
 
-def test_missing_compiler_is_named(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+@config.patch({"cpp.cxx": ("no-such-compiler",)})
+def test_missing_compiler_is_named():
     with pytest.raises(RuntimeError, match=r"no-such-compiler.*Install g\+\+"):
         compiled(torch.sin, (torch.ones(2),))(torch.ones(2))
 
 
 def test_a_graph_that_inductor_fails_on_runs_uncompiled_with_a_warning(monkeypatch):
     def failing(*args):
-        raise torch._inductor.exc.InductorError(KeyError("op7"), None)
+        raise exc.InductorError(KeyError("op7"), None)
 
     monkeypatch.setattr("torchpure._torch.inductor.compile_module", failing)
     with pytest.warns(UserWarning, match="uncompiled.*op7"):

@@ -23,6 +23,7 @@ from torchpure.runtime.execution import Compiler, Function, executable, plain_fu
 from torchpure.runtime.training import Training
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.original_lines import with_original_lines
 from torchpure.tracing.record import Tracer
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.structure import KnownObjects
@@ -42,9 +43,7 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
             return whole(*inputs)
         if compiled is None:
             try:
-                compiled = where_sizes_allow(
-                    stages, partial(_split, stages, graph, whole, inputs, compiler), lambda: whole
-                )
+                compiled = where_sizes_allow(stages, partial(_split, stages, graph, inputs, compiler), lambda: whole)
             except CaptureError as error:
                 warnings.warn(f"torchpure trains this program without its compiler. {error}", stacklevel=2)
                 compiled = whole
@@ -53,7 +52,7 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
     return run
 
 
-def _split(outer: Stages, graph: Graph, whole: Function, example: Sequence[Any], compiler: Compiler | str) -> Function:
+def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compiler | str) -> Function:
     """Records the graph again, with real autograd running."""
 
     def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
@@ -61,7 +60,11 @@ def _split(outer: Stages, graph: Graph, whole: Function, example: Sequence[Any],
         recorder.twins.declared.update((id(t), (v.layout, 0)) for t, v in pairs if isinstance(t, torch.Tensor))
         return [leaf if isinstance(leaf, torch.Tensor) else symbol for leaf, symbol in pairs]
 
-    function, names = _Opaque(whole), [given.name for given in outer.signature.inputs]
+    located = with_original_lines(bind_symbols(graph, outer.shapes))
+    function, names = (
+        _Opaque(plain_function(gather_saving_blocks(located))),
+        [given.name for given in outer.signature.inputs],
+    )
     arguments = Arguments(function, list(map(_unrelated, example)), {}, names, numbers=True)
     stages = outer.with_history(Tracer(function, arguments, declare, shapes=lambda: outer.shapes))
     tensor_count = sum(map(torch.is_tensor, example))

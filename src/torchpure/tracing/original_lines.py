@@ -1,36 +1,53 @@
-"""Runs an fx graph so that a capture sees the lines that its nodes came from, and not its generated code."""
+"""Runs a graph so that a capture sees the lines that its nodes came from, and not generated code."""
 
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial, wraps
 from types import FunctionType
 from typing import Any
 
 import torch
 
+from torchpure._torch import OpOverload
+from torchpure.ir.graph import Graph, Node
+from torchpure.ir.origin import Frame
+
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _PASS_THROUGH = (lambda call: call()).__code__
 
 
-@functools.lru_cache(maxsize=4096)
-def _frames_of(stack_trace: str) -> list[Callable[..., Any]]:
-    """For each line, innermost first, a function that calls its argument from there."""
-    return [
-        FunctionType(_PASS_THROUGH.replace(co_filename=filename, co_firstlineno=int(line), co_name=name), {})
-        for filename, line, name in reversed(_FRAME.findall(stack_trace))
-    ]
+@lru_cache(maxsize=4096)
+def _caller_at(frame: Frame) -> Callable[..., Any]:
+    code = _PASS_THROUGH.replace(co_filename=frame.filename, co_firstlineno=frame.line or 1, co_name=frame.function)
+    return FunctionType(code, {})
+
+
+def _call_from(frames: Sequence[Frame], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(function, *args, **kwargs)
+    for frame in reversed(frames):
+        call = partial(_caller_at(frame), call)
+    return call()
+
+
+def with_original_lines(graph: Graph) -> Graph:
+    def located(node: Node) -> Node:
+        if node.origin is None or not isinstance(node.op, OpOverload):
+            return node
+        op = partial(_call_from, node.origin.stack(), node.op)
+        return Node(op, node.args, node.kwargs, node.result, node.origin, node.effect, node.bindings)
+
+    return replace(graph, nodes=list(map(located, graph.nodes)))
 
 
 class _Interpreter(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
-        call = functools.partial(getattr(self, node.op), node.target, *self.fetch_args_kwargs_from_env(node))
-        for frame in _frames_of(node.stack_trace or ""):
-            call = functools.partial(frame, call)
-        return call()
+        frames = [Frame(filename, int(line), name) for filename, line, name in _FRAME.findall(node.stack_trace or "")]
+        return _call_from(frames, getattr(self, node.op), node.target, *self.fetch_args_kwargs_from_env(node))
 
 
 def at_original_lines(module: torch.fx.GraphModule) -> Callable[..., Any]:
-    @functools.wraps(module.forward, updated=())
+    @wraps(module.forward, updated=())
     def forward(*args: Any) -> Any:
         interpreter = _Interpreter(module)
         interpreter.extra_traceback = False
