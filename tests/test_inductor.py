@@ -54,6 +54,16 @@ def test_equal_layers_on_a_packed_cache_are_compiled_once(graphs):
     assert len(graphs) == 2  # Attention with the next layer's projection, and the last attention alone.
 
 
+def test_steps_of_a_recurrence_into_an_input_are_compiled_once(graphs):
+    def fn(states, inputs):
+        for step in range(1, len(inputs)):
+            states[step] = states[step - 1] * 0.5 + inputs[step]
+
+    states, inputs = torch.randn(64, 512), torch.randn(64, 512)
+    report = torchpure.check(fn, (states, inputs), candidate=compiled(fn, (states, inputs)))
+    assert report.ok and len(graphs) == 1, report
+
+
 @config.patch({"cpp.cxx": ("no-such-compiler",)})
 def test_missing_compiler_is_named():
     with pytest.raises(RuntimeError, match=r"no-such-compiler.*Install g\+\+"):

@@ -56,6 +56,18 @@ def _as_float(given: Any) -> Any:
     return given.item() if isinstance(given, torch.Tensor) else given
 
 
+def restore_data_assignments(graph: torch.fx.Graph) -> None:
+    """Newer versions of Dynamo spell `tensor.data = other` as an operator whose schema claims a write."""
+    for node in graph.nodes:
+        if node.op == "call_function" and str(node.target).startswith("aten.shallow_copy_data_"):
+            node.target = _assign_data
+
+
+def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    tensor.data = data
+    return tensor
+
+
 def with_code(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
     module.recompile()

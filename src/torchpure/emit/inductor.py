@@ -13,6 +13,7 @@ import torch
 from torchpure._torch import OpOverload, inductor, symbols
 from torchpure._torch.operators import run_composite
 from torchpure.emit.fx import to_fx
+from torchpure.emit.python import Function
 from torchpure.ir.graph import Graph, Node, Value
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
@@ -25,13 +26,15 @@ from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.turns import taking_turns
 from torchpure.runtime import execution
 from torchpure.runtime.assumptions import where_sizes_allow
-from torchpure.runtime.execution import Function, followed_by, plain_function
+from torchpure.runtime.execution import followed_by, plain_function
 from torchpure.runtime.inplace import plain_write_backs, with_writes
 from torchpure.stages import Stages
 
 aten = torch.ops.aten
 LARGE = 1 << 16
 """From so many bytes, writing only a part of an input gains more than cutting the graph loses."""
+MOST_STRETCHES = 32
+"""Each distinct one costs a run of the C++ compiler. Any more stay uncompiled."""
 
 
 def executable(stages: Stages, example: list[Any], in_place: bool) -> Function:
@@ -93,6 +96,8 @@ class _Compiler:
             return plain_function(bind_symbols(graph, self.shapes))
         module = to_fx(bind_symbols(ordered, self.shapes), [], self.mode)
         key = module.code, *(item.layout for item in graph.inputs if isinstance(item, Value))
+        if key not in self.compiled and len(self.compiled) == MOST_STRETCHES:
+            return plain_function(bind_symbols(graph, self.shapes))
         if key not in self.compiled or graph.constants:
             self.compiled[key] = inductor.compile_module(module, self.mode)
         compiled = self.compiled[key]

@@ -73,11 +73,12 @@ def _with_true_layout(builder: Builder, node: Node, args: Sequence[Any], kwargs:
 def compile_stretches(graph: Graph, shapes: Shapes, compiler: Callable[[Graph], Callable[..., Any]]) -> Graph:
     """Replaces each stretch by one call. No size in the graph may depend on data.
 
-    Views of written memory stay outside, so that the layers of a model make equal stretches.
+    Views of written memory stay outside. So do those of inputs, so that layers and steps make equal stretches.
     """
     graph = _without_elementwise_writes(graph, shapes)
     roots = _roots_in(graph)
-    written = {roots.get(target, target) for node in graph.nodes for target in _targets_of(node)}
+    outside = {roots.get(target, target) for node in graph.nodes for target in _targets_of(node)}
+    outside.update(variables_in(graph.inputs))
     last_use = {operand: position for position, node in enumerate(graph.nodes) for operand in node.operands}
     last_use |= dict.fromkeys(variables_in(graph.outputs), len(graph.nodes))
     symbolic = [item for item in graph.inputs if not isinstance(item, Value) or item.layout.symbolic]
@@ -93,12 +94,12 @@ def compile_stretches(graph: Graph, shapes: Shapes, compiler: Callable[[Graph], 
 
     for position, node in enumerate(graph.nodes):
         on_tensors = isinstance(node.op, OpOverload) and all(isinstance(v, Value) for v in node.operands + node.results)
-        shows_written = _is_view(node) and roots.get(node.args[0], node.args[0]) in written
-        if on_tensors and not shows_written and not _targets_of(node):
+        is_outer_view = _is_view(node) and roots.get(node.args[0], node.args[0]) in outside
+        if on_tensors and not is_outer_view and not _targets_of(node):
             stretch.append(node)
             made.update(node.results)
             continue
-        if not shows_written or not made.isdisjoint(node.operands):
+        if not is_outer_view or not made.isdisjoint(node.operands):
             close(position)
         nodes.append(node)
     close(len(graph.nodes))

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from torchpure.boundary.sizes import SizeGuard
+from torchpure.emit.python import Function
 from torchpure.errors import GuardError
 from torchpure.stages import Stages
-
-Function = Callable[..., Sequence[Any]]
 
 
 def where_sizes_allow(stages: Stages, build: Callable[[], Function], general: Callable[[], Function]) -> Function:

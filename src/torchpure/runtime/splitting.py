@@ -11,6 +11,7 @@ import torch
 
 from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
+from torchpure.emit.python import Function
 from torchpure.errors import CaptureError, GuardError
 from torchpure.ir.graph import Graph
 from torchpure.layout.layout import Layout
@@ -19,7 +20,7 @@ from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.saving import gather_saving_blocks
 from torchpure.passes.symbols import bind_symbols
 from torchpure.runtime.assumptions import where_sizes_allow
-from torchpure.runtime.execution import Compiler, Function, executable, plain_function
+from torchpure.runtime.execution import Compiler, executable, plain_function
 from torchpure.runtime.training import Training
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments

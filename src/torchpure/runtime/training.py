@@ -15,6 +15,7 @@ import torch
 from torchpure._torch import tensors
 from torchpure._torch.autograd import keeps_graph, without_dynamo
 from torchpure._torch.dispatch import no_autocast
+from torchpure.emit.python import Function
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.ops.gradient_rules import overwritten_error
@@ -29,7 +30,6 @@ from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import Flattener, KnownObjects
 from torchpure.tracing.subclasses import is_wrapper, take_apart
 
-Function = Callable[..., Sequence[Any]]
 Prepare = Callable[[Stages, list[Any]], Function]
 """Turns a recording's graph and epilogue into a function, given example inputs."""
 Forward = Callable[[KnownObjects], tuple[Any, Sequence[torch.Tensor], Sequence[Any]]]
