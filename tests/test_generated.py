@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.generator.__main__ import sample_for
 from tests.generator.programs import Features, generate
 from tests.generator.subjects import SUBJECTS, mismatch
 
@@ -30,3 +31,8 @@ def test_generated_programs_match_eager(kind, subject):
         assert mismatch(generate(random, features), subject) is None
 
     matches()
+
+
+@pytest.mark.parametrize("seed", [2072, 5720, 10092, 11396, 13415, 20026, 22200, 22843, 23932, 25397, 25616, 25968])
+def test_programs_that_once_differed(seed):
+    assert mismatch(*sample_for(seed)) is None

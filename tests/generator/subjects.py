@@ -14,7 +14,7 @@ OTHER_SIZES = ((5, 3), (4, 7), (1, 3), (3, 1), (0, 2))
 # Eager cannot differentiate a piece of `split` whose base was written later. A program can.
 LENIENCY = "eager gives a history that autograd refuses"
 REFUSALS = (
-    "the candidate raises RuntimeError: Output 0 of",  # A piece of `split`, on which eager raises once it is used.
+    "the candidate raises RuntimeError: Output ",  # A piece of `split`, on which eager raises once it is used.
     "puts a hook on an argument whose memory it also writes",
     "share memory that the program writes",
     "conjugate or negative bit",

@@ -219,6 +219,8 @@ class _Epilogue:
             self.step(handover.write_unversioned, target, value)
         elif self.lowering.gradients and not noted.tracked_write:
             self.step(handover.write_untracked, target, value)
+        elif self.lowering.gradients:
+            self.step(_write_with_history, target, value)
         else:
             self.step(aten.copy_.default, target, value)
 
@@ -265,10 +267,16 @@ class _Epilogue:
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)
 
 
+def _write_with_history(target: torch.Tensor, value: torch.Tensor) -> None:
+    # Until its history is read, a view passes for a leaf if its base has just got one.
+    _ = target.grad_fn
+    target.copy_(value)
+
+
 def _views_before_writes(lowering: Lowering) -> set[Handle]:
     stale: set[Handle] = set()
     last_writes = {
-        storage: max(member.storage.facts.last_write for member in memory.members)
+        storage: max(m.storage.facts.last_write for m in memory.members if m.family is storage.origin.family)
         for storage, memory in lowering.memories.items()
     }
     for position, call in enumerate(lowering.trace.nodes if last_writes else ()):

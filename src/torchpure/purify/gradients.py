@@ -61,7 +61,7 @@ class GradientLowering(Lowering):
     def log_of(self, memory: Memory) -> Log:
         if not memory.logs:
             written = any(member.storage.facts.written for member in memory.members)
-            for around in self.arounds.intersection(memory.members) if written else ():
+            for around in self.arounds.intersection(memory.members) if written and not self.portable else ():
                 # The write-back moves its version, and a backward pass may have saved it.
                 self.values[around] = self.builder.call(aten.clone.default, self.values[around])
             families = {m.family: None for m in memory.members if self.values[m].differentiable}

@@ -73,6 +73,8 @@ class Place:
         outer = self.dims[dim]
         if outer is None:
             return self.box, dims
+        if not isinstance(self.frame.shape[outer], int):
+            return None  # The size has turned out constant since the frame was made, whose box does not count it.
         return with_range(self.box, outer, self.box[outer][0] + start, self.box[outer][0] + stop), dims
 
     def reshape(self, shape: Sequence[Size]) -> Place:

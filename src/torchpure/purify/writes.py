@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -34,7 +34,7 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     if facts.name in exceptions.SAMPLERS and len(call.operands) == 1:
         return _lower_sampler(lowering, call, facts)
     if _depends_on_memory(lowering, call, facts):
-        return lower_on_copies(lowering, call)
+        return (_lower_on_span if _needs_span(lowering, call) else lower_on_copies)(lowering, call)
     if call.op is aten.copy_.default:
         return _lower_copy(lowering, call)
     if twin_of(facts) is None:
@@ -122,7 +122,7 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
         return True
     if any(target.layout.overlaps_itself for target in call.written):
         # Of these, eager lets only the first two fill a dimension that `expand` repeats.
-        allowed = facts.name in ("fill_", "zero_") or not call.written[0].layout.repeated_dims
+        allowed = call.op in (aten.fill_.Scalar, aten.zero_.default) or not call.written[0].layout.repeated_dims
         scalars = all(operand in call.written or not operand.layout.long_dims for operand in call.operands)
         if not (facts.name in exceptions.IDEMPOTENT and scalars and allowed):
             return True
@@ -131,6 +131,29 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
     return bool(pairs) and not (
         elementwise and len(call.written) == 1 and all(_same_tensor(target, other) for target, other in pairs)
     )
+
+
+def _needs_span(lowering: Lowering, call: Call) -> bool:
+    target = call.written[0]
+    differentiated = lowering.gradients and not lowering.portable and call.tracked
+    alone = call.written == [call.args[0]] and not (call.results or call.kwargs or _neighbours(lowering, call))
+    return differentiated and alone and target.layout.overlaps_itself and not target.layout.repeated_dims
+
+
+def _lower_on_span(lowering: Lowering, call: Call) -> None:
+    """Eager's gradient for a write to overlapping windows is that of the stretch of memory under them."""
+    target, layout = call.written[0], call.written[0].layout
+    span = Handle(layout.reshaped([layout.span]), target.offset, target.storage, target.family)
+    rest = map_variables(call.args[1:], lambda handle: lowering.operand(call, handle))
+    args = (call.op, lowering.read(span), layout.shape, layout.strides, *rest)
+    value = lowering.builder.append(_write_into_copy, args, {}, span, effect=call.effect)
+    lowering.write(span, lowering.finished(call, value, span), True)
+
+
+def _write_into_copy(op: Any, span: torch.Tensor, shape: Any, strides: Any, *args: Any) -> torch.Tensor:
+    copy = span.clone(memory_format=torch.contiguous_format)
+    op(copy.as_strided(shape, strides), *args)
+    return copy
 
 
 def lower_on_copies(lowering: Lowering, call: Call) -> None:
