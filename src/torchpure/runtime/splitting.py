@@ -16,9 +16,9 @@ from torchpure.errors import CaptureError, GuardError
 from torchpure.ir.graph import Graph
 from torchpure.layout.layout import Layout
 from torchpure.ops.gradient_rules import CustomBackward, Hook, Saving, with_own_version
-from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.saving import gather_saving_blocks
 from torchpure.passes.symbols import bind_symbols
+from torchpure.passes.unused_calls import remove_unused_calls
 from torchpure.runtime.assumptions import where_sizes_allow
 from torchpure.runtime.execution import Compiler, executable, plain_function
 from torchpure.runtime.training import Training
@@ -32,7 +32,7 @@ from torchpure.tracing.structure import KnownObjects
 
 def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None) -> Function:
     """Runs a graph that is built for gradients: under autograd as it stands, or split in two for a compiler."""
-    graph = remove_dead_code(graph)
+    graph = remove_unused_calls(graph)
     whole = plain_function(gather_saving_blocks(bind_symbols(graph, stages.shapes)))
     if compiler is None:
         return whole
