@@ -13,7 +13,7 @@ import torchpure
 from tests.test_functionalize import AddIsMultiply
 from tests.test_reinplace import allocations
 from torchpure import GuardError, capture
-from torchpure.passes.reinplace import placement
+from torchpure.runtime import replay
 
 
 def agrees(function, program, *args):
@@ -187,7 +187,7 @@ class Cached(torch.nn.Module):
 
 
 def test_a_cache_is_not_copied_in_grad_mode(monkeypatch):
-    monkeypatch.setattr(placement, "LARGE", 0)
+    monkeypatch.setattr(replay, "LARGE", 0)
     model, args = Cached(), (torch.rand(1, 4), torch.tensor([2]))
     agrees(model, None, *args)
     assert max(allocations(capture(model, args), *args)) == 16

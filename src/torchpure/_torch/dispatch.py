@@ -102,6 +102,11 @@ def forward_mode_is_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_under_transform() -> bool:
+    """Whether a function transform or forward-mode differentiation is active."""
+    return transforms_are_active() or forward_mode_is_active()
+
+
 @dataclass(frozen=True, slots=True)
 class Surroundings:
     """The modes, function transforms and dispatch keys under which a thread runs."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import forward_mode_is_active, has_no_tracers, settings_checker, transforms_are_active
+from torchpure._torch.dispatch import has_no_tracers, is_under_transform, settings_checker, transforms_are_active
 from torchpure._torch.tensors import has_own_functions
 from torchpure.boundary.assignments import build_result
 from torchpure.boundary.layouts import LayoutGuard, Likeness, likeness_of
@@ -82,7 +82,8 @@ class Boundary:
         self.verdicts: tuple[Verdict, ...] = ()
         self.lock = threading.RLock()
         self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
-        self._has_places = bool(recording.identical or self.overlap.placed)
+        self._rebound = [position for position, handle in enumerate(handles) if handle in self.trace.rebound]
+        self._has_places = bool(recording.identical or self.overlap.placed or self._rebound)
         self._follows_addresses = self._has_places or bool(self.overlap.written)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
@@ -118,7 +119,7 @@ class Boundary:
             if self._has_places:
                 numbers = self._check_places(parts) + numbers
             entry.apart = self.overlap.check(parts, verdict.reaches)
-            if verdict.wanted is not None and not (transforms_are_active() or forward_mode_is_active()):
+            if verdict.wanted is not None and not is_under_transform():
                 self.overlap.check_gradients(parts)
         entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
@@ -185,7 +186,7 @@ class Boundary:
             raise mismatch(self.recording.inputs[index].name, f"requires_grad={not outer[index]}", outer[index])
         if trace.reads_requires_grad and any(outer) and torch.is_grad_enabled() != trace.grad_enabled:
             raise mismatch("torch.is_grad_enabled()", trace.grad_enabled, not trace.grad_enabled)
-        if transforms_are_active() or forward_mode_is_active():
+        if is_under_transform():
             return tuple(is_differentiable(part.dtype) for part in parts)
         if trace.spent or not torch.is_grad_enabled() or not (any(outer) or any(flags) or trace.makes_leaves):
             return None
@@ -196,8 +197,18 @@ class Boundary:
         for first, second in self.recording.identical:
             if parts[first] is not parts[second]:
                 raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
+        for position in self._rebound:
+            self._check_passed_once(parts, position)
         self.overlap.check_places(parts)
         return self.overlap.surroundings(parts)
+
+    def _check_passed_once(self, parts: list[torch.Tensor], position: int) -> None:
+        """A change of a tensor's metadata shows under each of its names."""
+        same = [index for index, part in enumerate(parts) if part is parts[position]]
+        repeats = {index for pair in self.recording.identical if position in pair for index in pair} | {position}
+        if (other := next((index for index in same if index not in repeats), None)) is not None:
+            expected = f"a tensor other than {self.names[position]}, whose metadata the program changes"
+            raise mismatch(self.names[other], expected, "the same")
 
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""

@@ -52,6 +52,8 @@ class OverlapGuard:
             if access.around or access.handle.storage.facts.offset_matters
         ]
         """Inputs whose place in their storage is part of the program."""
+        self._last: tuple[Reaches | None, list[int], bool] = None, [], True
+        """The last addresses that passed only on a closer look, and the answer."""
 
     def check_places(self, parts: Sequence[torch.Tensor]) -> None:
         for index in self.placed:
@@ -78,9 +80,11 @@ class OverlapGuard:
         """The graph's inputs of the kind "memory"."""
         found = []
         for index in self.placed:
-            if self.accesses[index].around is not None:
+            if (around := self.accesses[index].around) is not None:
                 first, count = self._around(parts, index)
-                found.append(_with_history_around(parts[index]).as_strided([count], (1,), first))
+                has_gradient = around.family is self.accesses[index].handle.family
+                source = _with_history_around(parts[index]) if has_gradient else parts[index].detach()
+                found.append(source.as_strided([count], (1,), first))
         return found
 
     def reaches_of(self, parts: Sequence[torch.Tensor]) -> Reaches | None:
@@ -103,7 +107,10 @@ class OverlapGuard:
             # Ranges are disjoint if the nth end comes before the next start.
             if all(map(le, sorted(map(add, starts, reaches.highs)), sorted(starts)[1:])):
                 return True
-        return self._compare(parts, starts, reaches)
+        last = self._last
+        if last[0] is not reaches or last[1] != starts:
+            last = self._last = reaches, starts, self._compare(parts, starts, reaches)
+        return last[2]
 
     def _reaches(self, located: list[tuple[Hashable, Window]]) -> Reaches:
         return Reaches(*zip(*(self._reach(access, *found) for access, found in zip(self.accesses, located))))

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import pytree, tensors
-from torchpure._torch.dispatch import (
-    no_function_modes,
-)
+from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.live.recorder import LiveRecorder
 from torchpure.live.results import flatten_result

@@ -13,11 +13,10 @@ import torch
 from torchpure._torch import patches, tensors
 from torchpure._torch.dispatch import (
     Surroundings,
-    forward_mode_is_active,
+    is_under_transform,
     no_autocast,
     no_function_modes,
     set_grad_enabled,
-    transforms_are_active,
     users_function_modes,
 )
 from torchpure.ir.graph import items_in, map_nest
@@ -26,6 +25,7 @@ from torchpure.live.segments import run_segment
 from torchpure.ops.facts import Facts
 from torchpure.ops.inference import Shapes
 from torchpure.passes.pipeline import Passes
+from torchpure.tracing.grad_mode import GradMode
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
 from torchpure.tracing.standin import StandIn, computed_value
@@ -36,6 +36,17 @@ def _set_grad_enabled(enabled: bool) -> None:
     """Unseen by any tracer around the call."""
     with no_function_modes():
         set_grad_enabled(enabled)
+
+
+class _PresentGradMode(GradMode):
+    """The trace serves this call alone, so it need not say what would have been tracked in grad mode."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wanted = self.ambient
+
+    def tracks(self) -> bool:
+        return torch.is_grad_enabled()
 
 
 class LiveRecorder(Recorder):
@@ -50,7 +61,9 @@ class LiveRecorder(Recorder):
         self.outside = replace(now, function_modes=now.without_users_modes())
         """The user's function modes act as the program is recorded, and not again."""
         self.outer_listener = patches.current_listener()
-        self.transformed = transforms_are_active() or forward_mode_is_active()
+        self.transformed = is_under_transform()
+        if not self.transformed:
+            self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False
         self.settled: list[weakref.ref[StandIn]] = []
         """The stand-ins that have been given values."""
@@ -87,7 +100,8 @@ class LiveRecorder(Recorder):
         self.made, twins.real_parts, twins.families = [], [], {}
         self.storages.clear()
         self.segments += 1
-        with self.as_caller(self.grad_mode.ambient and gradients and not trace.spent):
+        tracked = self.grad_mode.ambient or (not self.transformed and any(call.tracked for call in trace.nodes))
+        with self.as_caller(tracked and gradients and not trace.spent):
             results = run_segment(trace, parts, handles, self.passes)
         for standin, value in zip(in_use, results[len(wanted) :]):
             standin.handle, standin.computed = None, value

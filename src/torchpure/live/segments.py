@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import (
-    forward_mode_is_active,
-    no_function_modes,
-    transforms_are_active,
-)
+from torchpure._torch.dispatch import is_under_transform, no_function_modes
 from torchpure.boundary.overlap import OverlapGuard
 from torchpure.errors import CaptureError
 from torchpure.ir.interpreter import as_function
@@ -26,7 +22,7 @@ from torchpure.tracing.trace import Trace, is_differentiable
 
 def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], passes: Passes) -> Sequence[Any]:
     """Returns the value of each handle."""
-    accesses, transformed = accesses_of(trace, ()), transforms_are_active() or forward_mode_is_active()
+    accesses, transformed = accesses_of(trace, ()), is_under_transform()
     with no_function_modes():
         flags = [is_differentiable(part.dtype) if transformed else part.requires_grad for part in parts]
     differentiable = transformed or (torch.is_grad_enabled() and (any(flags) or trace.makes_leaves))

@@ -10,15 +10,15 @@ import torch
 
 from torchpure._torch import HigherOrderOperator
 from torchpure._torch.dispatch import has_no_tracers, without_bookkeeping
-from torchpure.emit.python import to_python
+from torchpure.emit.python import Function, to_python
 from torchpure.ir.graph import Graph, Node, map_variables
 from torchpure.passes.dead_code import remove_dead_code
 from torchpure.passes.scalars import prebuild_scalars
 from torchpure.passes.symbols import bind_symbols
 from torchpure.runtime.inplace import plain_write_backs, with_writes
+from torchpure.runtime.replay import replay_for_values
 from torchpure.stages import Stages
 
-Function = Callable[..., Sequence[Any]]
 Compiler = Callable[[torch.fx.GraphModule, list[Any]], Function]
 MANY_CALLS = 16
 """From so many, it pays to switch off what autograd does for a call even when it has no gradient to record."""
@@ -44,21 +44,24 @@ def executable(stages: Stages, example: list[Any], compiler: Compiler | str | No
 
 
 def _in_python(stages: Stages, in_place: bool) -> Function:
+    graph, epilogue = with_writes(stages, in_place, bodies=True)
+    if (replayed := replay_for_values(stages, graph, epilogue)) is not None:
+        return replayed
+    has_bodies = any(isinstance(node.op, HigherOrderOperator) for node in stages.graph.nodes)
+
     @cache
     def traceable() -> Function:
-        graph, epilogue = with_writes(stages, in_place)
-        return plain_function(followed_by(bind_symbols(graph, stages.shapes), epilogue))
+        body, finish = with_writes(stages, in_place) if has_bodies else (graph, epilogue)
+        return plain_function(followed_by(bind_symbols(body, stages.shapes), finish))
 
-    nodes = stages.graph.nodes
-    if len(nodes) < MANY_CALLS and not any(isinstance(node.op, HigherOrderOperator) for node in nodes):
+    if len(stages.graph.nodes) < MANY_CALLS and not has_bodies:
         return traceable()
-    quickest = _for_real_tensors(stages, in_place)
+    quickest = _for_real_tensors(stages, in_place, graph, epilogue)
     return lambda *inputs: quickest(*inputs) if has_no_tracers() else traceable()(*inputs)
 
 
-def _for_real_tensors(stages: Stages, in_place: bool) -> Function:
+def _for_real_tensors(stages: Stages, in_place: bool, graph: Graph, epilogue: Graph) -> Function:
     """Branches on values, holds numbers as real tensors, and spares each call the bookkeeping of autograd."""
-    graph, epilogue = with_writes(stages, in_place, bodies=True)
     body, finish = plain_function(prebuild_scalars(bind_symbols(graph, stages.shapes))), plain_function(epilogue)
     written = [position for _, position in plain_write_backs(stages).values()] if in_place else []
 

@@ -89,14 +89,16 @@ def _with_views(stages: Stages) -> Graph:
 def _reinplaced(stages: Stages, in_place: bool, graph: Graph, bodies: bool) -> tuple[Graph, Graph, list[Copy]]:
     made = plain_write_backs(stages) if in_place else {}
     epilogue = stages.lowered.epilogue
-    epilogue = replace(epilogue, nodes=[node for node in epilogue.nodes if node not in made])
-    needed = {item for node in epilogue.nodes for item in node.operands} | {*epilogue.outputs}
+    needed = {item for node in epilogue.nodes if node not in made for item in node.operands} | {*epilogue.outputs}
     writes = dict(made.values())
     received = epilogue.inputs[len(graph.inputs) :]
     # An output that nothing reads would keep an old value alive.
     outputs = [item if at in writes or received[at] in needed else None for at, item in enumerate(graph.outputs)]
-    graph, copies = reinplace(remove_dead_code(replace(graph, outputs=outputs)), writes, _Traced(stages), bodies=bodies)
-    return graph, epilogue, copies
+    graph = remove_dead_code(replace(graph, outputs=outputs))
+    graph, copies, unchanged = reinplace(graph, writes, _Traced(stages), bodies=bodies)
+    # Copying an unchanged input onto itself is free, and moves its version counter as eager's write did.
+    steps = [node for node in epilogue.nodes if node not in made or made[node][1] in unchanged]
+    return graph, replace(epilogue, nodes=steps), copies
 
 
 def with_writes(

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
+from torchpure._torch import OpOverload
+from torchpure._torch.dispatch import is_under_transform, no_autocast
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.settings import without_users_modes
-from torchpure.runtime.execution import Compiler, Function, executable, plain_function
-from torchpure.runtime.replay import as_traced, tracks_gradients
+from torchpure.emit.python import Function
+from torchpure.runtime.execution import Compiler, executable, plain_function
+from torchpure.runtime.replay import replay_for_gradients
 from torchpure.runtime.splitting import differentiable, through_history
 from torchpure.stages import Stages
+from torchpure.tracing.trace import Call, Handle, Trace
 
+aten = torch.ops.aten
 Runner = Callable[[Entry], Any]
 
 
@@ -28,7 +32,7 @@ class Runners:
 
     def run(self, entry: Entry) -> Any:
         wanted = entry.wanted
-        key = entry.apart if wanted is None else (wanted, entry.apart, _is_transformed())
+        key = entry.apart if wanted is None else (wanted, entry.apart, is_under_transform())
         if key not in self.built:
             with self.boundary.lock:
                 self.built[key] = self.built.get(key) or self._build(entry)
@@ -38,7 +42,7 @@ class Runners:
     def needs_gradients(self, entry: Entry) -> bool:
         if entry.wanted is None:
             return False
-        return _is_transformed() or self.stages.needs_history or tracks_gradients(self.stages.trace, entry.wanted)
+        return is_under_transform() or self.stages.needs_history or _tracks_gradients(self.stages.trace, entry.wanted)
 
     def for_values(self, entry: Entry) -> Function:
         """From the graph's inputs to the results."""
@@ -68,7 +72,7 @@ class Runners:
         """The graph is differentiable as it stands. A compiler gets it split into a forward and a backward graph."""
         assert entry.wanted is not None
         stages, protected, count = self.stages, self.boundary.overlap.protected, len(entry.parts)
-        if self.compiler is None and not _is_transformed() and (traced := as_traced(stages)) is not None:
+        if self.compiler is None and not is_under_transform() and (traced := replay_for_gradients(stages)) is not None:
             return traced
         with no_autocast():
             lowered = stages.for_gradients(entry.wanted)
@@ -76,8 +80,17 @@ class Runners:
         return lambda *inputs: epilogue(*inputs, *pure(*protected(inputs[:count]), *inputs[count:]))
 
 
-def _is_transformed() -> bool:
-    return transforms_are_active() or forward_mode_is_active()
+def _tracks_gradients(trace: Trace, wanted: Sequence[bool]) -> bool:
+    """False for an optimizer's step, which touches what requires a gradient only where autograd does not look."""
+    storages = {handle.storage for handle, flag in zip(trace.inputs, wanted) if flag}
+
+    def is_watched(call: Call) -> bool:
+        if not isinstance(call.op, OpOverload):
+            return True
+        handles = [operand for operand in call.operands if isinstance(operand, Handle) and not operand.family.detached]
+        return call.tracked and call.op is not aten.detach.default and any(h.storage in storages for h in handles)
+
+    return trace.makes_leaves or bool(trace.rebound) or any(map(is_watched, trace.nodes))
 
 
 def _within(context: Callable[[], AbstractContextManager[Any]], function: Function, *inputs: Any) -> Any:

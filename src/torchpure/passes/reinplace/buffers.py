@@ -30,6 +30,8 @@ class Buffer:
     """Whether the graph allocated it, so that nobody else can see a write."""
     target: int | None = None
     """The position of the written input that it is."""
+    immutable: bool = False
+    """Whether it may be one of autograd's zero tensors, which operators pass on and none may write."""
     writes: list[Write] = field(default_factory=list)
     _index: dict[Place, dict[Place | None, BoxIndex[Write]]] = field(default_factory=dict)
     """By frame, then by the frame below it that the writes went through."""

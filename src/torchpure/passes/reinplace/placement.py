@@ -158,14 +158,15 @@ class Placement(Machine):
         copy = self.stored.get(value)
         return copy if copy is not None and target.certain and copy.is_at(target) else None
 
-    def vacancy(self, node: Node, result: Value) -> Held | None:
-        """The result's home, if the call may fill it and reads nothing there."""
+    def vacancy(self, node: Node, result: Value, elementwise: bool = False) -> Held | None:
+        """The result's home, if the call may fill it, and reads nothing there but the element that it replaces."""
         home = self.homes.of.get(result)
         root = None if home is None else self.roots.get(home.owner)
         if home is None or root is None or not self.allows(result, root.buffer, node):
             return None
         target = self.reach(root, home.place)
-        is_read = any(self.held[item].may_meet(target) for item in node.operands if isinstance(item, Value))
+        operands = [self.held[item] for item in node.operands if isinstance(item, Value)]
+        is_read = any(held.may_meet(target) and not (elementwise and held.is_at(target)) for held in operands)
         return target if target.certain and not is_read else None
 
     def bring_home(self, node: Node, operand: Value, result: Value) -> Held | None:

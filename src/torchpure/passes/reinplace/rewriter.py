@@ -72,16 +72,17 @@ class Rewriter(Placement):
         args, kwargs = map_nest(node.args, Value, operand), map_nest(node.kwargs, Value, operand)
         self.nodes.append(Node(node.op, args, kwargs, node.result, node.origin, node.effect, node.bindings))
         same_strides = all(held.same_strides for held in operands)
+        immutable = node.op is aten._efficientzerotensor.default or any(held.buffer.immutable for held in operands)
         for value in node.results:
             if not isinstance(value, Value):
                 continue
-            if builtin and value.base is None and node.op is not aten._efficientzerotensor.default:
+            if builtin and value.base is None and not immutable:
                 self.held[value] = self.new(value, same_strides)
             else:
                 unknown = facts is None or value.base is not None
                 aliases = {id(a): replace(a, may_alias=()) for o in operands if unknown for a in (o, *o.may_alias)}
-                place = regions.root_for(value)
-                self.held[value] = Held(value, Buffer(), place, 0, (), True, same_strides, (*aliases.values(),))
+                buffer, place = Buffer(immutable=immutable), regions.root_for(value)
+                self.held[value] = Held(value, buffer, place, 0, (), True, same_strides, (*aliases.values(),))
 
     # Calls that become writes
 
@@ -136,9 +137,15 @@ class Rewriter(Placement):
         """Computes a result straight into its home."""
         facts, result, named = facts_of(op), node.result, facts_of(node.op).named(node.args, node.kwargs)
         plain = isinstance(result, Value) and not (facts.seeded or node.bindings) and named.keys() <= {*facts.positions}
-        if not plain or (target := self.vacancy(node, result)) is None:
+        if not plain or (target := self.vacancy(node, result, elementwise=facts_of(node.op).pointwise)) is None:
             return False
-        named = map_nest(named, Value, lambda value: self.read(self.held[value]))
+
+        def operand(value: Value) -> Value:
+            """Eager takes two views of the same elements for a partial overlap, if a stride differs."""
+            found = self.read(self.held[value])
+            return target.value if self.held[value].is_at(target) else found
+
+        named = map_nest(named, Value, operand)
         args, kwargs = facts.call_form(named | {facts.outs[0]: target.value})
         self.emit(op, args, None, kwargs, effect=True)
         target.buffer.write(target.place, result)
@@ -254,6 +261,10 @@ class Rewriter(Placement):
         for target, source in due:
             self.put(target, source, None)
         return outputs
+
+    def unchanged(self) -> set[int]:
+        inputs = self.plan.graph.inputs
+        return {position for position in self.plan.writes.values() if not self.held[inputs[position]].buffer.writes}
 
     def result(self, value: Value, owners: dict[Buffer, Value], strides: bool) -> Value:
         """A result owns its memory, or shares it, as it did in the pure graph."""

@@ -21,6 +21,8 @@ _SEE_STORAGE = ("as_strided", "storage_offset", "sym_storage_offset", "_reshape_
 class Reinplaced(NamedTuple):
     graph: Graph
     copies: list[Copy]
+    unchanged: set[int]
+    """The positions of the written inputs whose new value is their old one, so that no call writes them."""
 
 
 def reinplace(
@@ -43,9 +45,10 @@ def reinplace(
         rewriter = Rewriter(plan, forbidden)
         result = rewriter.run(strides)
         if not rewriter.culprits:
-            return Reinplaced(result, rewriter.copies)
+            return Reinplaced(result, rewriter.copies, rewriter.unchanged())
         forbidden |= rewriter.culprits
-    return Reinplaced(Rewriter(plan, None).run(strides), [])
+    rewriter = Rewriter(plan, None)
+    return Reinplaced(rewriter.run(strides), [], rewriter.unchanged())
 
 
 def _sees_storage(node: Node) -> bool:
