@@ -4,9 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.generator.__main__ import sample_for
-from tests.generator.programs import Features, generate
-from tests.generator.subjects import SUBJECTS, mismatch
+from tests.generator.programs import Features, Sample, generate
+from tests.generator.subjects import ACCEPTED, SUBJECTS, outcome
 
 KINDS = {
     "plain": (Features(), 100),
@@ -28,11 +27,42 @@ def test_generated_programs_match_eager(kind, subject):
     )
     @given(st.randoms(use_true_random=False))
     def matches(random):
-        assert mismatch(generate(random, features), subject) is None
+        assert outcome(generate(random, features), subject) in ACCEPTED
 
     matches()
 
 
-@pytest.mark.parametrize("seed", [2072, 5720, 10092, 11396, 13415, 20026, 22200, 22843, 23932, 25397, 25616, 25968])
-def test_programs_that_once_differed(seed):
-    assert mismatch(*sample_for(seed)) is None
+POOL, HISTORY = "ramp(n, m)", "ramp(n, m).requires_grad_() * 1"
+# name: (pool, its windows that are passed in, the program's lines, whether sizes are dynamic)
+HARD_CASES = {
+    "foreach on a view": (HISTORY, ["[..., 1:]"], ["torch._foreach_mul_([x0], 2)", "return x0 * 1"], False),
+    "overlapping windows": (HISTORY, [""], ["x0.unfold(1, 2, 1).mul_(2)", "return x0 * 1"], False),
+    "window older than a write": (
+        HISTORY,
+        ["[1:]"],
+        ["t = x0.as_strided([3], [2], 1)", "x0.neg_()", "return t"],
+        False,
+    ),
+    "read around an input": (HISTORY, ["[1:]"], ["return x0.as_strided([2, 3], [3, 1], 0) * 1"], False),
+    "saved around an input": (
+        HISTORY,
+        ["[..., 1]"],
+        ["t = x0.as_strided([3], [1], 2)", "x0.clamp_(-1, 3)", "return t * 1"],
+        False,
+    ),
+    "hook on a returned view": (HISTORY, [""], ["t = x0[1]", "t.register_hook(lambda g: g * 2)", "return t"], False),
+    "empty view": (HISTORY, [""], ["x0.neg_()", "return x0[:0] * 1"], False),
+    "filling an expanded tensor": (POOL, [""], ["x0[:1].expand_as(x0)[:, 0] = x0.sum()"], False),
+    "size that turns out constant": (POOL, [""], ["x0[0::4, 1] += 1", "x0[None][:, x0.shape[0] // 2 :].neg_()"], True),
+    "strides of shared inputs": (POOL, ["[1:]", "[..., ::2]"], ["x1[-1, x1.shape[1] - 1] += 1", "return x0 * 1"], True),
+    "equal strides": (POOL, [".view(-1)"], ["return x0.unfold(0, 2, 1).t() * 1"], True),
+}
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+@pytest.mark.parametrize("name", HARD_CASES)
+def test_hard_cases_match_eager(name, subject):
+    pool, windows, lines, dynamic = HARD_CASES[name]
+    inputs = f"def inputs(n, m):\n    pool = {pool}\n    return [{', '.join(f'pool{window}' for window in windows)}]\n"
+    program = f"def program({', '.join(f'x{index}' for index in range(len(windows)))}):\n    " + "\n    ".join(lines)
+    assert outcome(Sample(inputs + program, (4, 3), Features(dynamic=dynamic)), subject) == "same"

@@ -3,11 +3,12 @@
 import argparse
 import random
 import sys
+from collections import Counter
 
 import torch
 
 from tests.generator.programs import Features, generate
-from tests.generator.subjects import SUBJECTS, mismatch
+from tests.generator.subjects import ACCEPTED, SUBJECTS, outcome
 
 
 def sample_for(seed):
@@ -20,7 +21,7 @@ def sample_for(seed):
 def _outcome(seed):
     sample, subject = sample_for(seed)
     try:
-        return mismatch(sample, subject)
+        return outcome(sample, subject)
     except Exception as error:
         return f"{subject}\ncrash: {error!r}\n{sample.source}"
 
@@ -31,13 +32,14 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    failed = 0
+    counts = Counter()
     for seed in range(options.start, options.start + options.count):
-        if (found := _outcome(seed)) is not None:
-            failed += 1
+        found = _outcome(seed)
+        counts[found if found in ACCEPTED else "failed"] += 1
+        if found not in ACCEPTED:
             print(f"=== seed {seed}: {found}", flush=True)
-    print(f"{options.count - failed} passed, {failed} failed")
-    return int(failed > 0)
+    print(", ".join(f"{counts[kind]} {kind}" for kind in (*ACCEPTED, "failed")))
+    return int(counts["failed"] > 0)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,9 @@ class Writer:
 
     def pool(self, name):
         gradients, subclasses, _ = self.features
-        dtype = self.pick(*["float32"] * 6, "float64", "complex64", *([] if gradients else ["int32", "int64"]))
+        # TwoTensor drops the conjugations in complex derivatives.
+        others = ([] if gradients and subclasses else ["complex64"]) + ([] if gradients else ["int32", "int64"])
+        dtype = self.pick(*["float32"] * 6, "float64", *others)
         made = f"ramp({self.pick('n, m', 'n, m', 'm, n', 'n, 2, m', 'n * m')}, dtype=torch.{dtype})"
         if subclasses and self.chance(0.7):
             made = f"TwoTensor({made}, {made} * 2)"
@@ -127,7 +129,9 @@ class Writer:
             f"{pool}[..., ::2]",
             f"{pool}[0]",
         ]
-        unusual = [f"{pool}[..., 1]", f"{pool}[..., 1:]", f"{pool}.view(-1)[1:-1]", f"{pool}.detach()"]
+        unusual = [f"{pool}[..., 1]", f"{pool}[..., 1:]", f"{pool}.view(-1)[1:-1]"]
+        # `check` cannot give its copies of a tensor and its detached alias one version counter.
+        unusual += [] if self.features.gradients else [f"{pool}.detach()"]
         unusual += [] if self.features.subclasses else [f"{pool}.conj()"]
         exotic = [
             f"{pool}.view(torch.int32)",

@@ -11,20 +11,22 @@ from torchpure.ir.verifier import verify
 
 SUBJECTS = ("capture", "strideless", "functionalize", "export")
 OTHER_SIZES = ((5, 3), (4, 7), (1, 3), (3, 1), (0, 2))
-# Eager cannot differentiate a piece of `split` whose base was written later. A program can.
-LENIENCY = "eager gives a history that autograd refuses"
+# What torchpure may refuse, in the words of its errors. The docs list each.
 REFUSALS = (
-    "the candidate raises RuntimeError: Output ",  # A piece of `split`, on which eager raises once it is used.
+    "cannot state that",
     "puts a hook on an argument whose memory it also writes",
     "share memory that the program writes",
     "conjugate or negative bit",
     "a forward and a backward graph cannot",
     "reads elements outside its operand",
+    "writes windows that overlap each other",
 )
+ACCEPTED = ("same", "refused", "known")
+STALE_PIECE = "is a view and its base or another view of its base has been modified"
 
 
-class Unserved(BaseException):
-    """A refusal that the docs allow."""
+class Refused(BaseException):
+    """Passes through `check`, which would take an exception for a difference."""
 
 
 def _captured(function, args, subject, dynamic_shapes):
@@ -36,27 +38,30 @@ def _captured(function, args, subject, dynamic_shapes):
     return program if views else program.compile(lambda module, _: StrictBackEnd(module, False).run)
 
 
-def _exported(function, args, dynamic_shapes):
-    try:
-        program = torchpure.export(function, args, dynamic_shapes=dynamic_shapes)
-    except torchpure.CaptureError as error:
-        if "cannot state that" in str(error):
-            raise Unserved from error
-        raise
+def _exported(function, args):
+    program = torchpure.export(function, args)
     program.validate()
     return torch.no_grad()(program.module())
 
 
-def _is_lenient(report):
-    if "is a view and its base or another view of its base has been modified" in str(report.eager_error):
-        return report.candidate_error is None
-    return any(LENIENCY in item.detail for item in report.differences) and all(
+def _is_known(report, sample):
+    """The known differences in docs/semantics.md. In none of them do both sides give a value."""
+    eager, ours = str(report.eager_error), str(report.candidate_error)
+    if (STALE_PIECE in eager and report.candidate_error is None) or (
+        STALE_PIECE in ours and report.eager_error is None
+    ):
+        return True
+    if "from_numpy" in sample.source and "single memory location" in ours:
+        return True
+    if "resize_" in sample.source and "out of bounds for storage" in ours:
+        return True
+    return all("eager gives a history that autograd refuses" in item.detail for item in report.differences[:1]) and all(
         item.kind == "gradient" for item in report.differences
     )
 
 
-def mismatch(sample, subject):
-    """What differs from eager, or None."""
+def outcome(sample, subject):
+    """ "same", "refused", "known", or else what differs from eager."""
     function, inputs = sample.load()
     example = inputs(*sample.sizes)
     dynamic = sample.features.dynamic and subject in ("capture", "strideless")
@@ -67,14 +72,14 @@ def mismatch(sample, subject):
         if subject == "functionalize":
             return torchpure.functionalize(function)(*args)
         if subject == "export":
-            return _exported(function, args, None)(*args)
+            return _exported(function, args)(*args)
         if not kept:
             kept.append(_captured(function, args, subject, dynamic_shapes))
             return kept[0](*args)
         try:
             return kept[0](*args)
         except torchpure.GuardError as error:
-            raise Unserved from error
+            raise Refused from error
 
     ignore = ("aliasing", "strides", "gradient") if subject == "export" else ()
     for sizes in (sample.sizes, *(OTHER_SIZES if dynamic else ())):
@@ -86,10 +91,12 @@ def mismatch(sample, subject):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 report = torchpure.check(function, args, candidate=candidate, ignore=ignore)
-        except Unserved:
+        except Refused:
             continue
-        if not report.ok and not any(refusal in str(report) for refusal in REFUSALS) and not _is_lenient(report):
-            return f"{subject} at sizes {sizes}: {report}\n{sample.source}"
+        if not report.ok:
+            if any(refusal in str(report) or refusal in str(report.candidate_error) for refusal in REFUSALS):
+                return "refused"
+            return "known" if _is_known(report, sample) else f"{subject} at sizes {sizes}: {report}\n{sample.source}"
         if not kept:
             break
-    return None
+    return "same"

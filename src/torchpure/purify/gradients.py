@@ -48,7 +48,7 @@ class GradientLowering(Lowering):
         value = Value(handle.layout)
         if index >= len(self.trace.inputs):
             index = next(position for position, access in enumerate(self.accesses) if access.around is handle)
-        value.differentiable = self.wanted[index] and handle.family is self.trace.inputs[index].family
+        value.differentiable = self.wanted[index]
         return value
 
     def needs_memory(self, storage: Storage) -> bool:
@@ -155,7 +155,8 @@ class GradientLowering(Lowering):
             step = parent
 
     def _overwritten(self, handle: Handle, since: int) -> bool:
-        return isinstance(handle, Handle) and handle.storage.facts.last_write >= since
+        memory = self.memories.get(handle.storage) if isinstance(handle, Handle) else None
+        return memory is not None and any(member.storage.facts.last_write >= since for member in memory.members)
 
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
         doomed, self.doomed = self.doomed, []

@@ -34,7 +34,7 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     if facts.name in exceptions.SAMPLERS and len(call.operands) == 1:
         return _lower_sampler(lowering, call, facts)
     if _depends_on_memory(lowering, call, facts):
-        return (_lower_on_span if _needs_span(lowering, call) else lower_on_copies)(lowering, call)
+        return (_lower_on_span if _differentiates_overlap(lowering, call) else lower_on_copies)(lowering, call)
     if call.op is aten.copy_.default:
         return _lower_copy(lowering, call)
     if twin_of(facts) is None:
@@ -133,15 +133,18 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
     )
 
 
-def _needs_span(lowering: Lowering, call: Call) -> bool:
-    target = call.written[0]
-    differentiated = lowering.gradients and not lowering.portable and call.tracked
-    alone = call.written == [call.args[0]] and not (call.results or call.kwargs or _neighbours(lowering, call))
-    return differentiated and alone and target.layout.overlaps_itself and not target.layout.repeated_dims
+def _differentiates_overlap(lowering: Lowering, call: Call) -> bool:
+    layouts = [target.layout for target in call.written]
+    overlapping = any(layout.overlaps_itself and not layout.repeated_dims for layout in layouts)
+    tracked = lowering.gradients and not lowering.portable and call.tracked
+    return tracked and overlapping and any(lowering.read(handle).differentiable for handle in call.operands)
 
 
 def _lower_on_span(lowering: Lowering, call: Call) -> None:
     """Eager's gradient for a write to overlapping windows is that of the stretch of memory under them."""
+    if call.written != [call.args[0]] or call.results or call.kwargs or _neighbours(lowering, call):
+        cause = f"{call.op} writes windows that overlap each other, and eager's gradient for that cannot be had."
+        raise CaptureError(f"{located(cause, call.origin)}\nWrite each element once, or write under no_grad.")
     target, layout = call.written[0], call.written[0].layout
     span = Handle(layout.reshaped([layout.span]), target.offset, target.storage, target.family)
     rest = map_variables(call.args[1:], lambda handle: lowering.operand(call, handle))

@@ -51,7 +51,7 @@ class Tracer:
         general = self._settled(apart)
         originals, prints = {id(alias): id(leaf) for alias, leaf in zip(apart, leaves)}, Fingerprints()
         same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
-        return general if same else recording
+        return general if same and not general.trace.rebound else recording
 
     def _settled(self, leaves: Sequence[Any]) -> Recording:
         """A lazy initialisation changes Python state once, and a counter changes it on every call."""

@@ -195,6 +195,10 @@ class Recorder(DispatchMode):
                 return aliases.change_metadata(self, facts, tensors[0], given, named)
             if facts.written or (facts.may_hide_writes and facts.written_in(args, kwargs)):
                 return mutations.record(self, facts, args, kwargs, given, named, operands)
+            if facts.view and not tensors:  # Autograd conjugates a Python number that an operator was given.
+                dtype = torch.complex128 if isinstance(args[0], complex) else torch.float64
+                number = self.record(facts_of(aten.scalar_tensor.default), args[:1], {"dtype": dtype})
+                return self.record(facts, (number, *args[1:]), kwargs)
             if facts.view:
                 return aliases.record_view(self, facts, tensors[0], given, named)
             try:
