@@ -44,7 +44,7 @@ class _Programs:
         self.symbols = _symbols_of(module)
         self.floats = dynamo.unwrap_floats(module.graph)
         _state_equal_sizes(module.graph, self.symbols)
-        dynamo.restore_data_assignments(module.graph)
+        dynamo.restore_data_accesses(module)
         self.module = dynamo.with_code(module)
         self.first_floats: dict[int, float] = {}
         self.varying: set[int] = set()

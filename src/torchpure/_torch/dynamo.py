@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torchpure._torch.tensors import get_data
+
 
 def example_of(placeholder: torch.fx.Node) -> Any:
     return placeholder.meta.get("example_value", placeholder.meta.get("val"))
@@ -56,11 +58,14 @@ def _as_float(given: Any) -> Any:
     return given.item() if isinstance(given, torch.Tensor) else given
 
 
-def restore_data_assignments(graph: torch.fx.Graph) -> None:
-    """Newer versions of Dynamo spell `tensor.data = other` as an operator whose schema claims a write."""
-    for node in graph.nodes:
+def restore_data_accesses(module: torch.fx.GraphModule) -> None:
+    """Dynamo reads `.data` by a function that no mode sees. Newer versions assign it by an operator that writes."""
+    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    for node in (node for part in parts for node in part.graph.nodes):
         if node.op == "call_function" and str(node.target).startswith("aten.shallow_copy_data_"):
             node.target = _assign_data
+        elif node.target is get_data:
+            node.target, node.args = getattr, (*node.args, "data")
 
 
 def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -70,8 +75,9 @@ def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 def with_code(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
-    module.recompile()
     for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()
         if hasattr(part, "real_recompile"):
             part.real_recompile()  # type: ignore[operator]
     return module
