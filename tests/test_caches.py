@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.export import Dim
 from torch.testing import assert_close
-from transformers import DynamicCache, GenerationConfig, StaticCache
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+from transformers import DynamicCache, Gemma2Config, Gemma2ForCausalLM, GenerationConfig, StaticCache
+from transformers.integrations.executorch import (
+    TorchExportableModuleWithHybridCache,
+    TorchExportableModuleWithStaticCache,
+)
 
 import torchpure
 from benchmarks.models import VOCABULARY, build
@@ -86,6 +89,19 @@ def test_transformers_own_wrapper(model, runner):
     run = RUNNERS[runner](module, (), example, dynamic_shapes=shapes)
     for _ in range(2):  # Position 0 starts a new text.
         assert_decodes(model, lambda tokens, positions: run(input_ids=tokens, cache_position=positions))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("wrapper", [TorchExportableModuleWithStaticCache, TorchExportableModuleWithHybridCache])
+def test_text_longer_than_a_sliding_window(wrapper):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = Gemma2Config(vocab_size=VOCABULARY, num_hidden_layers=2, head_dim=8, sliding_window=4, **sizes)
+    model = Gemma2ForCausalLM(config).eval()
+    model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static")
+    example = {"input_ids": ids(1), "cache_position": torch.arange(1)}
+    shapes = {"input_ids": {1: LENGTH}, "cache_position": {0: LENGTH}}
+    run = RUNNERS["export"](wrapper(model, batch_size=1, max_cache_len=ROOM), (), example, dynamic_shapes=shapes)
+    assert_decodes(model, lambda tokens, positions: run(input_ids=tokens, cache_position=positions))
 
 
 def stepping(run, cache):

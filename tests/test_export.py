@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import inspect
 import pickle
 import subprocess
@@ -408,3 +409,14 @@ def test_gradient_reaches_an_unregistered_tensor():
     (x,) = example()
     torchpure.export(lambda x: (x * gain).sum(), (x,)).module()(x).backward()
     assert_close(gain.grad, x.sum(0))
+
+
+def test_exports_leak_nothing():
+    def live_objects(exports):
+        for _ in range(exports):
+            torchpure.export(lambda x: x.add_(1) * 2, (torch.ones(2, 3),))
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = live_objects(10)
+    assert live_objects(200) - before < 100

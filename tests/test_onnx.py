@@ -167,3 +167,61 @@ def test_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match=r"torchpure\[onnx\]"):
         torchpure.to_onnx(nn.ReLU(), example())
+
+
+def set_masked_columns(x):
+    y = x.clone()
+    y[:, x[0] > 0] = 1
+    return y
+
+
+def foreach_step(x):
+    weights = [x * 2, x.sum(0)]
+    roots = torch._foreach_sqrt(torch._foreach_abs(weights))
+    torch._foreach_lerp_(weights, roots, 0.1)
+    torch._foreach_addcmul_(weights, roots, roots, torch.tensor([1.0, 2.0]))
+    torch._foreach_div_(weights, [2.0, 3.0])
+    return weights[0] + weights[1] + sum(torch._foreach_norm(roots))
+
+
+MISTRANSLATED = {
+    "identity": lambda x: x,
+    "negative quotient": lambda x: x * ((2 - x.shape[0]) // 3),
+    "rounded size": lambda x: x * round(x.shape[0] / 3),
+    "label smoothing": lambda x: nn.functional.cross_entropy(x, x.argmax(1), label_smoothing=0.1),
+    "soft labels": lambda x: nn.functional.cross_entropy(x, x.softmax(1)),
+    "sum of masks": lambda x: (x > 1) + (x > 0) * (x < 0.5),
+    "idle squeeze": lambda x: x.squeeze(1),
+    "mask in second place": set_masked_columns,
+    "foreach": foreach_step,
+}
+
+
+@pytest.mark.filterwarnings("error:The ONNX model")
+@pytest.mark.parametrize("name", MISTRANSLATED)
+def test_what_the_translator_alone_gets_wrong(name):
+    function = MISTRANSLATED[name]
+    session = Session(torchpure.to_onnx(function, (torch.randn(4, 6),), dynamic_shapes=({0: "rows"},)))
+    for x in (torch.randn(3, 6), torch.randn(7, 6)):
+        assert_close(session(x)[0], function(x))
+
+
+def test_an_argument_that_the_translator_ignores():
+    with pytest.raises(torchpure.CaptureError, match="with `divisor_override`"):
+        torchpure.to_onnx(nn.AvgPool2d(2, divisor_override=1), (torch.randn(1, 1, 4, 4),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if x.shape[0] > 3 else x,
+        lambda x: x + 1 if x.shape[0] % 2 else x,
+        lambda x: x + 1 if x.shape[0] == 7 else x,
+        lambda x: x + 1 if 2 * x.shape[0] >= 20 else x,
+        lambda x: x[: int(x.shape[0] * 0.6)],
+    ],
+)
+def test_a_branch_on_sizes_gets_a_warning(function):
+    with pytest.warns(UserWarning, match=r"(?s)only for some sizes.*test_onnx\.py") as warnings:
+        torchpure.to_onnx(function, (torch.randn(4),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert __file__ in [warning.filename for warning in warnings]

@@ -57,6 +57,12 @@ def _registry() -> _registration.ONNXRegistry:
     return registry
 
 
+def register(translations: dict[Any, Callable[..., Any]]) -> None:
+    """In our own registry, and ahead of PyTorch's."""
+    for target, function in translations.items():
+        _registry().register_op(target, function)
+
+
 def translates(op: Any) -> bool:
     return _registry().is_registered(op) or _core._is_onnx_op(op)
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any, Protocol
@@ -16,8 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
+from torchpure._torch import arithmetic
 from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
 
 
@@ -25,6 +27,7 @@ class Listener(Protocol):
     """What a capture does at each replaced entry point."""
 
     announces_itself: bool
+    live: bool
     twins: Any
 
     def swap(self, value: Any) -> Any: ...
@@ -32,6 +35,7 @@ class Listener(Protocol):
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def saving_with(self, hooks: Any, entering: bool) -> None: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
+    def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any: ...
 
 
 class _Thread(threading.local):
@@ -40,18 +44,17 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _lock = threading.RLock()
-_captures = 0
 _MISSING = object()
 _BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
 _REDUCE: Any = torch.Tensor.__reduce_ex__
+_MATERIALIZE: Any = UninitializedTensorMixin.materialize
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
     "torch.nn.attention.flex_attention",
     "torch.distributed._functional_collectives",  # These then wait at once, and make no subclass that waits later.
 )
-_originals: list[tuple[Any, str, Any]] = []
 _assigned: dict[tuple[type, str], Any] = {}
 """Methods given to custom Functions while our properties are in the way."""
 
@@ -98,7 +101,7 @@ def static_member(function: type, name: str) -> Any:
 def _method_property(name: str, getter: Callable[[type], Any]) -> property:
     def assign(function: type, member: Any) -> None:
         with _lock:
-            if _captures:
+            if _ENTRY_POINTS.users:
                 _assigned[function, name] = member
             else:
                 setattr(function, name, member)
@@ -188,6 +191,11 @@ def _reduce(listener: Listener, tensor: torch.Tensor, protocol: int) -> Any:
     return twin.__reduce_ex__(protocol) if "__reduce_ex__" in vars(type(twin)) else _REDUCE(twin, protocol)
 
 
+def _materialize(listener: Listener, *args: Any, **kwargs: Any) -> None:
+    cause = "A lazy module makes its weights on its first call, and a capture changes no module."
+    listener.without_trace(partial(_MATERIALIZE, *args, **kwargs), (), {}, cause, "Call the module once before.")
+
+
 class _Generator:
     """Every seeding function in `torch.random` goes through its `default_generator`."""
 
@@ -198,7 +206,6 @@ class _Generator:
         return lambda *args: listener.use_generator(name, member, args)
 
 
-@cache
 def _replacements() -> list[tuple[Any, str, Any]]:
     # Dynamo notes which objects these are when it is imported, and a fake mode would import it during a capture.
     from torch._dynamo import eval_frame
@@ -224,6 +231,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(torch.Tensor, "as_subclass", _as_subclass),
         _redirect(torch.Tensor, "_make_subclass", _make_subclass, staticmethod),
         _redirect(torch.Tensor, "__new__", _new, staticmethod),
+        _redirect(UninitializedTensorMixin, "materialize", _materialize),
         (torch.random, "default_generator", _Generator()),
         (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
         (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),
@@ -233,38 +241,49 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     ]
 
 
-def _install() -> None:
-    for owner, name, replacement in _replacements():
-        original = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _MISSING)
-        _originals.append((owner, name, original))
-        setattr(owner, name, replacement)
+class _Patches:
+    """Replacements that stay in place for as long as any thread uses them."""
+
+    def __init__(self, replacements: Callable[[], list[tuple[Any, str, Any]]]) -> None:
+        self.replacements, self.users = cache(replacements), 0
+        self.originals: list[tuple[Any, str, Any]] = []
+
+    def acquire(self) -> None:
+        for owner, name, replacement in () if self.users else self.replacements():
+            original = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _MISSING)
+            self.originals.append((owner, name, original))
+            setattr(owner, name, replacement)
+        self.users += 1
+
+    def release(self) -> None:
+        self.users -= 1
+        while self.originals and not self.users:
+            owner, name, original = self.originals.pop()
+            delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
 
 
-def _uninstall() -> None:
-    while _originals:
-        owner, name, original = _originals.pop()
-        delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
-    for (function, name), member in list(_assigned.items()):
-        setattr(function, name, member)
-    _assigned.clear()
+_ENTRY_POINTS = _Patches(_replacements)
+_ARITHMETIC = _Patches(lambda: arithmetic.replacements(_recording))
 
 
 @contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    global _captures
+    has_no_values = listener is not None and not listener.live
+    groups = (_ENTRY_POINTS, _ARITHMETIC) if has_no_values else (_ENTRY_POINTS,)
     with _lock:
-        if not _captures:
-            _install()
-        _captures += 1
+        for group in groups:
+            group.acquire()
     outer, _thread.listener = _thread.listener, listener
     try:
         yield
     finally:
         _thread.listener = outer
         with _lock:
-            _captures -= 1
-            if not _captures:
-                _uninstall()
+            for group in groups:
+                group.release()
+            while _assigned and not _ENTRY_POINTS.users:
+                (function, name), member = _assigned.popitem()
+                setattr(function, name, member)
 
 
 def current_listener() -> Listener | None:

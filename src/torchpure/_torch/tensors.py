@@ -19,6 +19,8 @@ set_data = _C.TensorBase.data.__set__
 get_data = _C._autograd._get_data_attr
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
 no_subclass_functions = _C.DisableTorchFunctionSubclass
+# What a function mode is given when code reads these of a tensor.
+get_base, get_version, is_view = _C.TensorBase._base.__get__, _C.TensorBase._version.__get__, torch.Tensor._is_view
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,6 +84,11 @@ def varying_dims(tensor: torch.Tensor) -> set[int]:
     """The dimensions that a subclass has marked as varying, in a tensor inside it."""
     marks = vars(tensor)
     return {*marks.get("_dynamo_dynamic_indices", ()), *marks.get("_dynamo_propagated_dynamic_indices", ())}
+
+
+def is_mark(attribute: str) -> bool:
+    """Whether PyTorch puts this attribute on tensors for its own use."""
+    return attribute.startswith(("_dynamo_", "_has_dynamo_", "_specialize_on")) or attribute == "_is_param"
 
 
 def has_own_functions(kind: type) -> bool:

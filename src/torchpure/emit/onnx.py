@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,15 @@ from torchpure._torch.symbols import expression_of
 from torchpure.emit.exported_program import Interface, to_exported_program
 from torchpure.emit.flat_form import Flat, Slot
 from torchpure.emit.fx import Metadata
+from torchpure.emit.onnx_numbers import ARITHMETIC
 from torchpure.emit.onnx_operators import with_onnx_operators
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, Number, Value, variables_in
 from torchpure.ops.inference import Shapes
 from torchpure.passes.symbols import bind_symbols
+
+OPSET = 18
+onnx.register(ARITHMETIC)
 
 
 def to_onnx_program(graph: Graph, shapes: Shapes, interface: Interface, metadata: Metadata) -> torch.onnx.ONNXProgram:
@@ -40,6 +45,7 @@ def to_onnx_program(graph: Graph, shapes: Shapes, interface: Interface, metadata
     _spell_out_casts(program.model)
     common.RemoveUnusedNodesPass()(program.model)
     common.OutputFixPass()(program.model)
+    program.model.opset_imports.setdefault("", OPSET)  # Inlining drops it from a model that calls nothing.
     _rename(program.model, interface)
     return program
 
@@ -99,6 +105,18 @@ def _rename(model: Any, interface: Interface) -> None:
     for value, slot in zip([*graph.inputs, *graph.outputs], slots, strict=True):
         value.name = slot.name
     common.NameFixPass()(model)
+
+
+def warn_of_branches(environment: Any) -> None:
+    """ONNX has no assertions, so at any size a model goes on with what Python decided for the example."""
+    asked = [*environment.decisions, *(~question for question in environment.decisions if question.is_Relational)]
+    assumed = "".join(
+        f"\n  {condition}, at {frame.filename}:{frame.line}: {frame.text}"
+        for condition, frame in environment.lines.items()
+        if condition.has(*asked)
+    )
+    if assumed:
+        warnings.warn(f"The ONNX model is right only for some sizes, and cannot check them:{assumed}", stacklevel=4)
 
 
 def name_axes(program: torch.onnx.ONNXProgram, interface: Interface, declarations: dict[str, Any]) -> None:

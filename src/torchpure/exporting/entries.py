@@ -59,7 +59,7 @@ def to_onnx(
     if find_spec("onnxscript") is None:
         raise ImportError("torchpure.to_onnx needs onnx and onnxscript. Install them: pip install 'torchpure[onnx]'")
     from torchpure._torch.onnx import announcing_export, with_dims_for_names
-    from torchpure.emit.onnx import name_axes, to_onnx_program
+    from torchpure.emit.onnx import name_axes, to_onnx_program, warn_of_branches
 
     tracer = tracer_for(module, args, kwargs, with_dims_for_names(dynamic_shapes), None, False)
     with announcing_export():
@@ -68,4 +68,6 @@ def to_onnx(
     metadata = Metadata(fake_mode_for(recording), module)
     program = to_onnx_program(plan.graph, recording.trace.shapes, plan.interface, metadata)
     name_axes(program, plan.interface, getattr(tracer, "declarations", {}))
+    if recording.trace.shapes.has_symbols:
+        warn_of_branches(recording.trace.shapes.environment)
     return program

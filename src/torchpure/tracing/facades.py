@@ -14,11 +14,12 @@ import torch
 
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
+from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.ops.shell import Shell
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.structure import Flattener, Structure, mismatch
-from torchpure.tracing.subclasses import is_ordinary, is_wrapper, unflattenable
+from torchpure.tracing.subclasses import MAX_DEPTH, is_ordinary, is_wrapper, unflattenable
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Subclassed(Structure):
-    """An argument or result of such a class, with its attributes."""
+    """An argument or result of such a class, with its attributes. Also a plain result that was given some."""
 
     name: str
     kind: type[torch.Tensor]
@@ -66,11 +67,18 @@ def without_own_class(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_own_class(tensor: torch.Tensor, data: Structure, name: str, flatten: Flattener) -> Structure:
-    """Adds a tensor's class and attributes to the structure of its data, where it has a class of its own."""
-    if not has_own_class(tensor):
+    """Adds a tensor's class and attributes to the structure of its data, where it has any of its own."""
+    if has_own_class(tensor):
+        kind, attributes = type(tensor), vars(tensor)
+    elif type(tensor) is StandIn and (attributes := tensor.users_attributes()):
+        kind = torch.Tensor
+    else:
         return data
-    attributes = {key: flatten(value, f"{name}.{key}") for key, value in vars(tensor).items()}
-    return Subclassed(name, type(tensor), data, attributes)
+    if name.count(".") > MAX_DEPTH:
+        raise CaptureError(
+            f"A tensor's attribute `{name.rpartition('.')[2]}` leads back to it.\nRemove that reference."
+        )
+    return Subclassed(name, kind, data, {key: flatten(value, f"{name}.{key}") for key, value in attributes.items()})
 
 
 def argument_of_own_class(value: Any, name: str, flatten: Flattener) -> Structure | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchpure.tracing import literals
 from torchpure.tracing.standin import StandIn
 
 aten = torch.ops.aten
@@ -16,19 +17,25 @@ def _is_number_tensor(item: Any) -> bool:
     return type(item) is StandIn and item.dim() == 0 and item.dtype in _INTEGERS
 
 
+def _is_list_of_symbols(item: Any) -> bool:
+    return type(item) is list and set(map(type, item)) - {int} == {torch.SymInt}
+
+
 def _is_symbolic(item: Any) -> bool:
     if type(item) is slice:
         return _is_symbolic(item.start) or _is_symbolic(item.stop) or _is_symbolic(item.step)
-    return type(item) is torch.SymInt or _is_number_tensor(item)
+    return type(item) is torch.SymInt or _is_number_tensor(item) or _is_list_of_symbols(item)
 
 
 def has_symbols(index: Any) -> bool:
     return any(map(_is_symbolic, index)) if type(index) is tuple else _is_symbolic(index)
 
 
-def _as_numbers(item: Any) -> Any:
+def _resolved(item: Any) -> Any:
     if type(item) is slice:
-        return slice(*map(_as_numbers, (item.start, item.stop, item.step)))
+        return slice(*map(_resolved, (item.start, item.stop, item.step)))
+    if _is_list_of_symbols(item):
+        return literals.make(torch.tensor, item)
     return item.item() if _is_number_tensor(item) else item
 
 
@@ -43,7 +50,7 @@ def _dims_taken_by(item: Any) -> int:
 
 def without_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view and an index that select the same elements. The view has taken each symbolic integer and slice."""
-    items = list(map(_as_numbers, index if type(index) is tuple else [index]))
+    items = list(map(_resolved, index if type(index) is tuple else [index]))
     taken = list(map(_dims_taken_by, items))
     if sum(taken) > tensor.dim():
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
@@ -52,7 +59,7 @@ def without_symbols(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any
         dim = sum(taken[:position])
         if type(item) is torch.SymInt:
             tensor = aten.select.int(tensor, dim, items.pop(position))
-        elif _is_symbolic(item):
+        elif type(item) is slice and _is_symbolic(item):
             tensor = aten.slice.Tensor(tensor, dim, item.start, item.stop, 1 if item.step is None else item.step)
             items[position] = slice(None)
     return tensor, tuple(items)

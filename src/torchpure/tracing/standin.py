@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchpure._torch import tensors
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 from torchpure.ops.shell import Shell
+from torchpure.tracing.structure import ATOMS
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import Handle
 
@@ -29,6 +31,11 @@ class StandIn(Shell):
         if any(map(is_wrapper, types)):
             return NotImplemented  # Its turn comes next, though it is a later operand.
         return op(*map_nest(args, StandIn, computed_value), **map_nest(kwargs or {}, StandIn, computed_value))
+
+    def users_attributes(self) -> dict[str, Any]:
+        """What the program has assigned to this object, apart from the marks that PyTorch leaves."""
+        own = StandIn.__annotations__
+        return {name: item for name, item in vars(self).items() if name not in own and not tensors.is_mark(name)}
 
     def _escape(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if self.recorder.closed:
@@ -93,3 +100,14 @@ def computed_value(standin: StandIn) -> torch.Tensor:
             "and it has no data. Return the tensor from the captured function instead of keeping it."
         )
     return standin.computed
+
+
+def wrappers_in(items: Any) -> list[torch.Tensor]:
+    found = []
+    for item in items:
+        kind = type(item)
+        if kind is list or kind is tuple:
+            found += wrappers_in(item)
+        elif kind is not StandIn and kind not in ATOMS and is_wrapper(kind):
+            found.append(item)
+    return found

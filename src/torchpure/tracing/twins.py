@@ -28,6 +28,7 @@ from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.structure import ATOMS, Flattener, Leaf, Structure
 from torchpure.tracing.subclasses import Outside, Varying, Wrapper, is_wrapper, layers_of, take_apart, unflattenable
 from torchpure.tracing.trace import Handle, Storage
+from torchpure.tracing.twin_gradients import mirror_autograd
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -52,24 +53,6 @@ class Lifted:
     """Where a non-leaf twin's history began, before any write."""
     inner_edges: dict[int, GradientEdge] = field(default_factory=dict)
     """Likewise for each part of a wrapper that requires a gradient of its own, by its position among the parts."""
-
-
-class _NonLeaf(torch.autograd.Function):
-    """Gives a twin a history, as its tensor has."""
-
-    runs_unobserved = True
-
-    @staticmethod
-    def forward(context: Any, anchor: torch.Tensor, made: list[Any], recorder: Recorder) -> Any:
-        context.recorder = recorder
-        return made.pop()
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        raise context.recorder.refusal(
-            "`backward()` reaches a tensor that was computed outside the captured function, or lies in a subclass.",
-            "Compute that tensor inside the function, pass it by itself, or detach it.",
-        )
 
 
 class Twins:
@@ -153,9 +136,8 @@ class Twins:
                 lifted = Lifted(tensor, twin, Leaf(name), [twin], [handle], [""], tensors.version_of(tensor))
             self._positions[id(lifted.twin)] = len(self.lifted)
             self.lifted.append(lifted)
-            # Autograd may hold the lock of an earlier capture's stand-in, in the backward pass that uses it.
-            if self.recorder.autograd and not (isinstance(tensor, StandIn) and tensor.recorder.closed):
-                self._mirror_autograd(lifted)
+            if self.recorder.autograd:
+                mirror_autograd(self.recorder, lifted)
         return lifted
 
     def expect_state(self, subclasses: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -268,47 +250,8 @@ class Twins:
         self.recorder.made.append(weakref.ref(standin))
         return handle
 
-    def _mirror_autograd(self, lifted: Lifted) -> None:
-        if lifted.tensor.requires_grad:
-            if lifted.tensor.is_leaf:
-                with torch.inference_mode(lifted.twin.is_inference()):
-                    lifted.twin.requires_grad_()
-            else:
-                lifted.edge = self._give_history(lifted.twin)
-        for index, part in enumerate(lifted.parts):
-            if part is not lifted.twin and self.originals[id(part)].requires_grad:
-                lifted.inner_edges[index] = self._give_history(part)
-
-    def _give_history(self, twin: torch.Tensor) -> GradientEdge:
-        with self.recorder.unobserved():
-            _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], self.recorder)  # type: ignore[no-untyped-call]
-            assert twin.grad_fn is not None
-            return GradientEdge(twin.grad_fn, 0)
-
-    def attach_hooks(self) -> None:
-        """Before the program runs a backward pass of its own."""
-        for lifted in self.lifted:
-            if lifted.twin.requires_grad and lifted.tensor.is_leaf and not lifted.has_hooks:
-                lifted.has_hooks = True
-                on_gradient, on_accumulation = tensors.hooks_of(lifted.tensor)
-                for hook in on_gradient:
-                    lifted.twin.register_hook(hook)
-                for hook in on_accumulation:
-                    lifted.twin.register_post_accumulate_grad_hook(hook)
-
     def position_of(self, twin: torch.Tensor) -> int | None:
         return self._positions.get(id(twin))
-
-    def attach_gradient(self, twin: torch.Tensor) -> None:
-        """Gives a twin its tensor's `.grad`, which from then on is state of the program."""
-        lifted = self.lifted[self._positions[id(twin)]] if id(twin) in self._positions else None
-        if lifted is not None and not lifted.gradient_was_used:
-            lifted.gradient_was_used = True
-            lifted.gradient = lifted.tensor.grad if lifted.tensor.is_leaf else None
-            if lifted.gradient is not None:
-                twin.grad = self.by_tensor.get(id(lifted.gradient))
-                if twin.grad is None:
-                    twin.grad = self.lift(lifted.gradient).twin
 
     def restore_versions(self) -> None:
         """A write that reaches the recorder without passing the function mode moves the real tensor's counter."""

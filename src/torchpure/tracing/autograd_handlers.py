@@ -1,0 +1,137 @@
+"""Handlers for the functions and properties that read or change autograd's state. None reaches a dispatch mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import redispatch_function
+
+from torchpure._torch import dispatch, tensors
+from torchpure.tracing import aliases, gradient_events, twin_gradients
+from torchpure.tracing.standin import StandIn
+from torchpure.tracing.subclasses import is_wrapper
+
+if TYPE_CHECKING:
+    from torchpure.tracing.interception import Interceptor
+
+Handler = Callable[["Interceptor", Any, Any, dict[str, Any]], Any]
+
+
+def _set_grad_enabled(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    mode.recorder.grad_mode.notice(args[0])
+    function(*args)
+
+
+def _get_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*args)
+    for part in gradient_events.parts_of(result):
+        part.handle = aliases.detached(mode.recorder, mode.recorder.handle_of(part))
+        part.handle.family.versioned = False
+    return result
+
+
+def _set_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if not all(isinstance(tensor, StandIn) for tensor in args):
+        raise mode.recorder.refusal("`.data =` involves a tensor subclass.", "Use `copy_` under torch.no_grad().")
+    gradient_events.set_data(mode.recorder, *args)
+
+
+def _get_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    recorder = mode.recorder
+    if not isinstance(args[0], StandIn):
+        if is_wrapper(type(args[0])) and recorder.twins.differentiable_wrappers:
+            recorder.trace.reads_requires_grad = True
+            recorder.need_autograd()
+        return bool(function(*args))
+    recorder.trace.reads_requires_grad = True
+    return bool(function(*args)) if recorder.autograd else recorder.handle_of(args[0]).family.requires_grad
+
+
+def _set_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    gradient_events.set_requires_grad(mode.recorder, args[0], wanted)
+    return args[0]
+
+
+def _detach_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient_events.detach_in_place(mode.recorder, args[0])
+    return args[0]
+
+
+def make_leaf(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*args, **kwargs | {"requires_grad": False})
+    gradient_events.set_requires_grad(mode.recorder, result, True)
+    return result
+
+
+def _ask_autograd(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.need_autograd()
+    return function(*args, **kwargs)
+
+
+def _ask_of_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.trace.reads_requires_grad = True
+    return _ask_autograd(mode, function, args, kwargs)
+
+
+def _get_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    node = _ask_of_history(mode, function, args, kwargs)
+    mode.recorder.history_nodes += [] if node is None or hasattr(node, "replays_hooks") else [node]
+    return node
+
+
+def _use_gradient(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.need_autograd()
+    twin_gradients.attach_gradient(mode.recorder.twins, args[0])
+    return function(*args)
+
+
+def _hook(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    removable = _ask_autograd(mode, function, args, kwargs)
+    gradient_events.add_hook(mode.recorder, args[0], *args[1:], removable=removable, **kwargs)
+    return removable
+
+
+def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stays on during the backward pass, whose hooks and custom backwards are user code too."""
+    recorder = mode.recorder
+    recorder.need_autograd()
+    twin_gradients.attach_hooks(recorder.twins)
+    if function is not torch.autograd.grad:
+        for lifted in list(recorder.twins.lifted):
+            if lifted.twin.requires_grad:
+                twin_gradients.attach_gradient(recorder.twins, lifted.twin)
+        recorder.trace.spent |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
+    wanted, recorder.grad_mode.wanted = recorder.grad_mode.wanted, bool(kwargs.get("create_graph"))
+    try:
+        with torch.autograd.set_multithreading_enabled(False), mode:
+            return redispatch_function(function, (), tuple(args), kwargs)
+    finally:
+        recorder.grad_mode.wanted = wanted
+
+
+def _getter(name: str) -> Any:
+    return getattr(Tensor, name).__get__
+
+
+def _setter(name: str) -> Any:
+    return getattr(Tensor, name).__set__
+
+
+AUTOGRAD_HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], _backward),
+    **dict.fromkeys([_getter("is_leaf"), tensors.get_base, tensors.is_view], _ask_of_history),
+    **dict.fromkeys([_getter("grad"), _setter("grad")], _use_gradient),
+    **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
+    **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
+    **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
+    dispatch.set_grad_enabled: _set_grad_enabled,
+    tensors.get_version: _ask_autograd,
+    _getter("data"): _get_data,
+    _setter("data"): _set_data,
+    _getter("requires_grad"): _get_requires_grad,
+    _getter("grad_fn"): _get_history,
+}

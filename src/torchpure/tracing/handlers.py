@@ -1,0 +1,88 @@
+"""Handlers for the functions that a dispatch mode would not see, or would see too late."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchpure.tracing import aliases, indexing, literals
+from torchpure.tracing.autograd_handlers import AUTOGRAD_HANDLERS, Handler, make_leaf
+from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
+from torchpure.tracing.standin import OWN_METHODS, StandIn, wrappers_in
+
+if TYPE_CHECKING:
+    from torchpure.tracing.interception import Interceptor
+
+
+def _plain_only(handler: Handler) -> Handler:
+    """Wrapper subclasses and transforms' tensors answer for themselves."""
+    return lambda mode, function, args, kwargs: (
+        handler(mode, function, args, kwargs)
+        if args and isinstance(args[0], StandIn) and not (mode.recorder.trace.has_subclasses and wrappers_in(args))
+        else mode.run(function, args, kwargs)
+    )
+
+
+def _own_method(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with mode:
+        return getattr(StandIn, OWN_METHODS[function])(*args, **kwargs)
+
+
+def _read_strides(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.trace.stride_readers.add(mode.recorder.handle_of(args[0]))
+    return function(*args, **kwargs)
+
+
+def _convert(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only with a memory format do strides decide whether `to` returns its operand."""
+    return _read_strides(mode, function, args, kwargs) if "memory_format" in kwargs else function(*args, **kwargs)
+
+
+def _read_offset(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.recorder.handle_of(args[0]).storage.noting().offset_matters = True
+    return function(*args)
+
+
+def _storage(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return aliases.storage_for(mode.recorder, args[0])
+
+
+def _is_set_to(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    first, second = map(mode.recorder.handle_of, args)
+    same_memory = first.storage is second.storage or (first.storage.space or 0) == (second.storage.space or 1)
+    return same_memory and first.window.same_elements(second.window)
+
+
+def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if indexing.has_symbols(args[1]):
+        args[:2] = mode.run(indexing.without_symbols, args[:2], {})
+    return mode.run(function, args, kwargs)
+
+
+def _from_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    make = partial(literals.make, function)
+    return make_leaf(mode, make, args, kwargs) if kwargs.get("requires_grad") else mode.run(make, args, kwargs)
+
+
+def _with_recorder(handler: Callable[..., Any]) -> Handler:
+    return lambda mode, function, args, kwargs: handler(
+        mode.recorder, lambda *given, **named: mode.run(function, given, named), args, kwargs
+    )
+
+
+HANDLERS: dict[Any, Handler] = {
+    **AUTOGRAD_HANDLERS,
+    **dict.fromkeys(OWN_METHODS, _plain_only(_own_method)),
+    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.contiguous], _plain_only(_read_strides)),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
+    **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
+    **{function: _with_recorder(handler) for function, handler in SPECIAL_FUNCTIONS.items()},
+    Tensor.to: _plain_only(_convert),
+    Tensor.storage_offset: _plain_only(_read_offset),
+    Tensor.untyped_storage: _plain_only(_storage),
+    Tensor.is_set_to: _plain_only(_is_set_to),
+}
