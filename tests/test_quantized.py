@@ -42,6 +42,17 @@ def test_weights_stay_int8_in_a_saved_program(scheme):
 
 
 @each_scheme
+def test_weights_stay_int8_in_onnx(scheme):
+    model, given = quantized(scheme), torch.randn(33, 32)
+    program = torchpure.to_onnx(model, (torch.randn(20, 32),), dynamic_shapes=({0: "rows"},))
+    weights = program.model.graph.initializers
+    assert {name: str(w.dtype) for name, w in weights.items() if w.const_value.size > 64} == dict.fromkeys(
+        ["0.weight.qdata", "2.weight.qdata"], "INT8"
+    )
+    torch.testing.assert_close(program(given)[0], model(given), rtol=0, atol=5e-3)
+
+
+@each_scheme
 def test_a_program_follows_new_weights(scheme):
     model, other, given = quantized(scheme), quantized(scheme), torch.randn(20, 32)
     program = torchpure.capture(model, (given,))

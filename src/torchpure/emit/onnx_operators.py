@@ -126,6 +126,8 @@ _OWN_RULES: dict[Any, Callable[..., Any]] = {
     **OUTSIDE_CORE,
     **{op: _decomposed_in_training(op) for op in _BATCH_NORMS},
     aten.copy.default: _copy,
+    # ONNX Runtime's `MatMulInteger` saturates on some processors.
+    aten._int_mm.default: lambda first, second: first.int() @ second.int(),
     aten.cross_entropy_loss.default: aten.cross_entropy_loss.default.decompose,
     aten.index_put.default: _index_put,
     **dict.fromkeys([aten.squeeze.dim, aten.squeeze_copy.dim], _squeeze),
