@@ -4,6 +4,7 @@ import numpy
 import pytest
 import torch
 from torch import func
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
@@ -184,3 +185,25 @@ def test_the_callers_function_mode_acts_once(prepare):
     with AddIsMultiply():
         result = prepare(lambda x: torch.add(x, 3))(x)
     assert result.tolist() == [15]
+
+
+def test_gradients_switched_on_under_no_grad():
+    def function(x):
+        untracked = x * 2
+        with torch.enable_grad():
+            return untracked, x * untracked
+
+    x = torch.ones(3, requires_grad=True)
+    with torch.no_grad():
+        untracked, tracked = functionalize(function)(x)
+    assert not untracked.requires_grad
+    assert torch.autograd.grad(tracked.sum(), x)[0].tolist() == [2, 2, 2]
+
+
+def test_a_tangent_is_not_lost_where_values_are_needed():
+    def function(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x * 3, x * 2) * 2).tangent
+
+    with pytest.raises(torchpure.CaptureError, match="would lose their tangents"):
+        functionalize(function)(torch.ones(2))

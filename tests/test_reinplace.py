@@ -432,3 +432,13 @@ def test_every_elementwise_operator_on_a_dead_temporary():
                     results = program(sample.input), function(sample.input)
                     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=f"{info.name} {dtype}")
     assert len(reused) > 70
+
+
+def test_an_out_that_is_also_an_operand_needs_no_copy():
+    def function(best, new):
+        torch.maximum(best, new, out=best)
+        torch.minimum(new[0], best[1], out=best[1])
+
+    args = torch.randn(3, 4), torch.randn(3, 4)
+    agrees(function, *args)
+    assert allocations(torchpure.capture(function, args), *args) == []

@@ -213,3 +213,100 @@ def test_a_program_runs_inside_a_capture_and_on_fake_tensors():
     torch.testing.assert_close((capture(lambda x: program(x), (x,))(ours), ours), (program(theirs), theirs))
     with torch._subclasses.FakeTensorMode():
         assert program(torch.empty(3, 2)).shape == (3, 2)
+
+
+def rows_of_one_cache():
+    cache = torch.zeros(4, 64, 256)
+    rows = list(cache)
+
+    def step(key):
+        for row in rows:
+            row[3].add_(key)
+        return cache[:, 3].sum()
+
+    return step, (torch.rand(256),)
+
+
+def real_parts():
+    return lambda x: x.real[:2].mul_(2).sum(), (torch.randn(128, 128, dtype=torch.cfloat),)
+
+
+def drawn_column():
+    return lambda x: x[:, 3].uniform_().sum(), (torch.zeros(256, 256),)
+
+
+def running_average():
+    average = torch.nn.Parameter(torch.rand(256, 256))
+    return lambda new: average.data.mul_(0.9).add_(new, alpha=0.1).sum(), (torch.rand(256, 256),)
+
+
+def narrower_target():
+    return lambda x, y: x.add_(y).mul_(y).sum(), (torch.rand(256, 256).half(), torch.rand(256, 256))
+
+
+@pytest.mark.parametrize("build", [rows_of_one_cache, real_parts, drawn_column, running_average, narrower_target])
+def test_large_copies_that_re_inplacing_leaves_are_not_made(build):
+    function, args = build()
+    program = capture(function, args)
+    agrees(function, program, *args)
+    assert allocations(program, *args) == allocations(function, *args)
+
+
+@pytest.mark.parametrize("write", [lambda x: x.copy_(x), lambda x: x[:0].add_(1), lambda x: x[0].copy_(x[0])])
+def test_a_write_that_changes_nothing_moves_the_version(write):
+    x, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
+    loss = (x * weight).sum()
+    capture(write, (x,))(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_forward_derivative_inside_a_program_writes_no_zero_tensor():
+    def function(x):
+        return torch.func.jvp(lambda y: (y * 2).sin(), (x,), (x * 0.5,))
+
+    x = torch.rand(3)
+    torch.testing.assert_close(capture(function, (x,))(x), function(x))
+
+
+def test_a_remembered_overlap_does_not_excuse_another():
+    def function(target, other):
+        return target.add_(1) + other
+
+    pool = torch.zeros(10)
+    program = capture(function, (pool[:8:2], pool[1:8:2]))
+    for _ in range(2):
+        agrees(function, program, pool[:8:2], pool[1:8:2])
+        program(pool[:8:2], pool[1:8:2])
+    with pytest.raises(GuardError, match="overlap"):
+        program(pool[:8:2], pool[2::2])
+
+
+def test_runs_of_selects_and_slices_keep_their_meaning():
+    def function(x, y):
+        x[1, :, -1] = y
+        x[0].narrow(1, 1, 2)[:, 1:][::2] = y[:2, None]
+        x.select(-1, 0).select(0, 1)[2] = y[0]
+        return x[..., 1:3][1][-2], x[:][:, :], x[1, 2, 3]
+
+    agrees(function, None, torch.rand(2, 3, 4), torch.rand(3))
+
+
+def test_an_input_whose_metadata_changes_is_not_taken_under_two_names():
+    def function(first, second):
+        first.unsqueeze_(0)
+        return second * 2
+
+    same = torch.ones(3)
+    with pytest.raises(GuardError, match="whose metadata the program changes"):
+        capture(function, (torch.ones(3), torch.ones(3)))(same, same)
+    assert capture(function, (same, same))(same, same).shape == (1, 3)
+
+
+def test_results_descend_from_the_written_input():
+    def function(x):
+        return x.mul_(2) * x
+
+    x = torch.ones(3, requires_grad=True) * 1
+    result = capture(function, (x,))(x)
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [4, 4, 4]

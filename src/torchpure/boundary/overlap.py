@@ -80,11 +80,9 @@ class OverlapGuard:
         """The graph's inputs of the kind "memory"."""
         found = []
         for index in self.placed:
-            if (around := self.accesses[index].around) is not None:
+            if self.accesses[index].around is not None:
                 first, count = self._around(parts, index)
-                has_gradient = around.family is self.accesses[index].handle.family
-                source = _with_history_around(parts[index]) if has_gradient else parts[index].detach()
-                found.append(source.as_strided([count], (1,), first))
+                found.append(_with_history_around(parts[index]).as_strided([count], (1,), first))
         return found
 
     def reaches_of(self, parts: Sequence[torch.Tensor]) -> Reaches | None:

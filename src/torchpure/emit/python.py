@@ -6,15 +6,12 @@ import keyword
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from torchpure.emit.bindings import fastest_callable
+from torchpure.emit.subscripts import with_subscripts
 from torchpure.ir.graph import Graph, Node, Number, Value, items_in
 from torchpure.ir.interpreter import last_uses
 from torchpure.ir.tracebacks import lead_to_origin
-from torchpure.ops.facts import facts_of
 
-aten = torch.ops.aten
 Function = Callable[..., Sequence[Any]]
 _REFERENCES = (Value, Number, Graph)
 _FIRST_LINE = 3
@@ -22,7 +19,7 @@ _FIRST_LINE = 3
 
 def to_python(graph: Graph) -> Function:
     """For a graph whose symbols are bound. Constants are reached by name, so none of the user's text becomes code."""
-    writer = _Writer(graph)
+    writer = _Writer(with_subscripts(graph))
     exec(compile(writer.source(), "<torchpure program>", "exec"), writer.namespace)
     function: Function = writer.namespace.pop("program")
     return function
@@ -66,8 +63,6 @@ class _Writer:
         return f"{text}; del {', '.join(freed)}" if freed else text
 
     def call(self, node: Node) -> str:
-        if (index := _as_index(node)) is not None:
-            return f"{self.names[node.args[0]]}[{self.constant(index)}]"
         arguments = list(map(self.expression, node.args))
         for name, item in node.kwargs.items():
             plain = name.isidentifier() and not keyword.iskeyword(name)
@@ -100,17 +95,3 @@ class _Writer:
             self.constants[id(item)] = name = f"c{len(self.constants)}"
             self.namespace[name] = item
         return self.constants[id(item)]
-
-
-def _as_index(node: Node) -> Any:
-    """`aten.slice` has no binding but the subscript. That skips a slice that takes everything, as `x[:]` does."""
-    if node.op is not aten.slice.Tensor or node.kwargs:
-        return None
-    dim, start, stop, step = (
-        facts_of(node.op).argument(name, node.args, {}) for name in ("dim", "start", "end", "step")
-    )
-    if not all(number is None or type(number) is int for number in (dim, start, stop, step)):
-        return None
-    rank, part = len(node.args[0].layout.shape), slice(start, stop, step)
-    dim %= rank
-    return part if dim == 0 else (..., part) if dim == rank - 1 else (*[slice(None)] * dim, part)

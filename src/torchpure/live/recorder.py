@@ -13,10 +13,12 @@ import torch
 from torchpure._torch import patches, tensors
 from torchpure._torch.dispatch import (
     Surroundings,
+    forward_mode_is_active,
     is_under_transform,
     no_autocast,
     no_function_modes,
     set_grad_enabled,
+    transforms_are_active,
     users_function_modes,
 )
 from torchpure.ir.graph import items_in, map_nest
@@ -29,7 +31,7 @@ from torchpure.tracing.grad_mode import GradMode
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
 from torchpure.tracing.standin import StandIn, computed_value
-from torchpure.tracing.trace import Handle, Trace
+from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
 
 def _set_grad_enabled(enabled: bool) -> None:
@@ -123,9 +125,7 @@ class LiveRecorder(Recorder):
 
         def standin_of(value: torch.Tensor) -> torch.Tensor:
             with no_function_modes():
-                if value.is_nested or value.layout != torch.strided:
-                    cause = f"{getattr(call, '__name__', call)} returns a nested or sparse tensor here."
-                    raise self.refusal(cause, "Use dense tensors, or make this call outside the function.")
+                self._check_result(getattr(call, "__name__", str(call)), value)
                 layout, offset = Layout.of(value), value.storage_offset()
             if id(value) in returned:
                 twins[id(returned[id(value)])].take_layout(layout, offset)
@@ -137,6 +137,16 @@ class LiveRecorder(Recorder):
             return standin
 
         return map_nest(result, torch.Tensor, standin_of)
+
+    def _check_result(self, name: str, value: torch.Tensor) -> None:
+        """Of a call that ran on values, so that a stand-in must take its place."""
+        if value.is_nested or value.layout != torch.strided:
+            cause = f"{name} returns a nested or sparse tensor here."
+            raise self.refusal(cause, "Use dense tensors, or make this call outside the function.")
+        is_own_level = forward_mode_is_active() and not (self.transformed or transforms_are_active())
+        if is_own_level and is_differentiable(value.dtype):
+            cause = f"{name} needs values inside the function's own `dual_level`, and would lose their tangents."
+            raise self.refusal(cause, "Use torch.func.jvp, or enter the level outside the function.")
 
     def needs_values(self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, operands: list[Handle]) -> Any:
         return self.without_trace(facts.op, args, kwargs, "", "")

@@ -72,8 +72,9 @@ class Runners:
         """The graph is differentiable as it stands. A compiler gets it split into a forward and a backward graph."""
         assert entry.wanted is not None
         stages, protected, count = self.stages, self.boundary.overlap.protected, len(entry.parts)
-        if self.compiler is None and not is_under_transform() and (traced := replay_for_gradients(stages)) is not None:
-            return traced
+        may_replay = self.compiler is None and not is_under_transform()
+        if may_replay and (replayed := replay_for_gradients(stages, entry.wanted)) is not None:
+            return replayed
         with no_autocast():
             lowered = stages.for_gradients(entry.wanted)
             pure, epilogue = differentiable(stages, lowered.graph, self.compiler), plain_function(lowered.epilogue)
