@@ -343,3 +343,15 @@ def test_a_global_that_only_shares_an_attribute_s_name_is_no_state(monkeypatch):
     program = torchpure.capture(lambda x: x * x.shape[0], (ramp(2),))
     monkeypatch.setitem(globals(), "shape", 2)
     assert program(ramp(2)).tolist() == [2, 4]
+
+
+def test_a_branch_on_the_gradient_mode_is_guarded():
+    program = torchpure.capture(lambda x: x * 2 if torch.is_grad_enabled() else x * 3, (ramp(2),))
+    assert program(ramp(2)).tolist() == [2, 4]
+    with torch.no_grad(), pytest.raises(GuardError, match="is_grad_enabled"):
+        program(ramp(2))
+
+
+def test_detaching_an_argument_in_place_is_declined():
+    with pytest.raises(CaptureError, match="leaves `x` with requires_grad=False"):
+        torchpure.capture(lambda x: x.detach_() * 2, (ramp(2).requires_grad_() * 1,))

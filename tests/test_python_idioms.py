@@ -117,3 +117,14 @@ def test_a_question_about_history_is_guarded():
     assert program(torch.zeros(2)).tolist() == [1, 1]
     with pytest.raises(torchpure.GuardError, match="requires_grad"):
         program(torch.zeros(2, requires_grad=True))
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_an_attribute_of_an_argument_is_assigned_on_each_call(entry):
+    def fn(x):
+        x.unit = "kg"
+        return x + 1
+
+    example, given = torch.zeros(2), torch.ones(2)
+    ENTRIES[entry](fn, (example,))(given)
+    assert (vars(example), vars(given)) == ({}, {"unit": "kg"})

@@ -76,3 +76,9 @@ def test_llama(scheme):
     torch.testing.assert_close(
         torchpure.export(model, (), inputs(2, 9)).module()(**given).logits, model(**given).logits
     )
+
+
+def test_a_weight_that_never_dispatches_leaves_gradients_alone():
+    model, given = quantized(Int8WeightOnlyConfig), torch.randn(20, 32, requires_grad=True)
+    report = torchpure.check(model, (given,), candidate=torchpure.export(model, (given,)).module())
+    assert report.ok and report.eager_error is None, report

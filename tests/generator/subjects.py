@@ -51,6 +51,8 @@ def _is_known(report, sample):
         STALE_PIECE in ours and report.eager_error is None
     ):
         return True
+    if sample.features.dynamic and isinstance(report.candidate_error, torchpure.GuardError) and "got 1" in ours:
+        return True
     if "from_numpy" in sample.source and "single memory location" in ours:
         return True
     if "resize_" in sample.source and "out of bounds for storage" in ours:

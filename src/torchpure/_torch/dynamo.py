@@ -73,6 +73,20 @@ def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def pending_exits(failed: torch.fx.Node) -> list[torch.fx.Node]:
+    """Dynamo spells a `with` block as two calls. These leave the blocks that are open at a node, innermost first."""
+    exits, depth, node = [], 0, failed.next
+    while node.op not in ("output", "root"):
+        name = getattr(node.target, "__name__", "")
+        if name.startswith("_enter_") or name.endswith("_increment_nesting"):
+            depth += 1
+        elif name.startswith("_exit_") or name.endswith("_decrement_nesting"):
+            exits += [] if depth else [node]
+            depth = max(depth - 1, 0)
+        node = node.next
+    return exits
+
+
 def with_code(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Generates the code of the module and its bodies now, which would otherwise change them during a capture."""
     for part in module.modules():

@@ -55,7 +55,7 @@ def window(parent: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift
     return parent.as_strided(shape, strides, parent.storage_offset() + shift)
 
 
-def view_untracked(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def untracked(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
         return op(*args, **kwargs)
 

@@ -194,7 +194,7 @@ class _Epilogue:
             elif op is aten._unsafe_view.default:
                 op = aten.view.default
             if step.family is not parent.family and not step.family.detached and self.lowering.gradients:
-                op, args = handover.view_untracked, (op, *args)
+                op, args = handover.untracked, (op, *args)
             bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), self.replayed)
         return self.replayed[handle]
 
@@ -217,7 +217,7 @@ class _Epilogue:
             target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))
         if not noted.versioned_write:
             self.step(handover.write_unversioned, target, value)
-        elif self.lowering.gradients and not noted.tracked_write:
+        elif self.lowering.gradients and not _is_tracked(write):
             self.step(handover.write_untracked, target, value)
         elif self.lowering.gradients:
             self.step(_write_with_history, target, value)
@@ -239,7 +239,7 @@ class _Epilogue:
                 if step is not None:
                     self.replay(step)
         # A write that autograd does not see must not undo one that it does.
-        for write in sorted(self.writes, key=lambda write: write.target.storage.facts.tracked_write):
+        for write in sorted(self.writes, key=_is_tracked):
             self.write_back(write)
         returned = [
             self.result(item) if isinstance(item, Handle) else self.receive(position)
@@ -265,6 +265,11 @@ class _Epilogue:
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)
+
+
+def _is_tracked(write: WriteBack) -> bool:
+    storage = write.target.storage
+    return storage.facts.tracked_write and write.target.family is storage.origin.family
 
 
 def _write_with_history(target: torch.Tensor, value: torch.Tensor) -> None:

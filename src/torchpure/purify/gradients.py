@@ -69,6 +69,7 @@ class GradientLowering(Lowering):
                 own = [member for member in memory.members if member.family is family]
                 values = {m: self.values[m] if m in own else self.detach(self.values[m]) for m in memory.members}
                 memory.logs[family] = memory.first_log(self.builder, values, own)
+                memory.logs[family].flush()  # Elements outside the members have a history too, with no gradient.
         return next(iter(memory.logs.values()))
 
     def open_log(self, memory: Memory, family: Family) -> Log:
@@ -156,7 +157,8 @@ class GradientLowering(Lowering):
 
     def _overwritten(self, handle: Handle, since: int) -> bool:
         memory = self.memories.get(handle.storage) if isinstance(handle, Handle) else None
-        return memory is not None and any(member.storage.facts.last_write >= since for member in memory.members)
+        members = memory.members if memory is not None else [handle] if isinstance(handle, Handle) else []
+        return any(member.storage.facts.last_write >= since for member in members)
 
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
         doomed, self.doomed = self.doomed, []

@@ -117,6 +117,9 @@ class Lowering:
         """A write to the root that autograd does not see."""
         self.log_of(memory).replace(value)
 
+    def detach(self, value: Value) -> Value:
+        return value
+
     def without_gradient(self, value: Value) -> Value:
         return value
 

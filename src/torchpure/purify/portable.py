@@ -67,7 +67,7 @@ class PortableLowering(GradientLowering):
     def with_failing_gradient(self, value: Value) -> Value:
         """`aten.copy` has no derivative, so a backward pass from its result raises."""
         doubtful = list(dict.fromkeys(self.doubtful))
-        if self.trace.lost_gradient or self.trace.has_subclasses:
+        if self.trace.lost_gradient or self.trace.desugared:
             doubtful = [given for given in self.graph.inputs if isinstance(given, Value) and given.differentiable][:1]
             doubtful = [value] if value.differentiable else doubtful
         if not doubtful or not is_differentiable(value.layout.dtype):

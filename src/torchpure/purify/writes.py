@@ -17,7 +17,7 @@ from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Result
 from torchpure.ops.twins import RANDOM_FROM, twin_call, twin_of
 from torchpure.purify import custom_operators
-from torchpure.tracing.trace import Call, Handle
+from torchpure.tracing.trace import Call, Handle, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.purify.lowering import Lowering
@@ -53,6 +53,8 @@ def lower_write(lowering: Lowering, call: Call) -> None:
 
     def operand(handle: Handle) -> Value:
         value = lowering.operand(call, handle)
+        if not any(is_differentiable(target.layout.dtype) for target in call.written):
+            value = lowering.detach(value)  # Some twins refuse an integer result of an operand with a history.
         return builder.with_strides(value, handle.layout) if facts.seeded else value
 
     result = builder.call(twin.op, *map_variables(args, operand), **map_variables(kwargs, operand))

@@ -99,7 +99,7 @@ def _node_for(call: Call, gradients: bool) -> Node:
     elif op is aten.detach.default and not call.result.family.versioned:
         op = _data_of
     elif gradients and not call.tracked:
-        op = partial(handover.view_untracked, fast_callable(op))
+        op = partial(handover.untracked, fast_callable(op))
     return Node(op, args, call.kwargs, result, call.origin, True, call.bindings)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch import OpOverload
+from torchpure._torch import OpOverload, dynamo
 from torchpure.ir.graph import Graph, Node
 from torchpure.ir.origin import Frame
 
@@ -43,7 +43,13 @@ def with_original_lines(graph: Graph) -> Graph:
 class _Interpreter(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         frames = [Frame(filename, int(line), name) for filename, line, name in _FRAME.findall(node.stack_trace or "")]
-        return _call_from(frames, getattr(self, node.op), node.target, *self.fetch_args_kwargs_from_env(node))
+        try:
+            return _call_from(frames, getattr(self, node.op), node.target, *self.fetch_args_kwargs_from_env(node))
+        except BaseException:  # A capture that stops here may start again, so no mode must stay switched on.
+            for leave in dynamo.pending_exits(node):
+                if all(operand in self.env for operand in leave.all_input_nodes):
+                    super().run_node(leave)
+            raise
 
 
 def at_original_lines(module: torch.fx.GraphModule) -> Callable[..., Any]:

@@ -170,7 +170,7 @@ class Recorder(DispatchMode):
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             with self, inside_composite(None):
                 return args[0] if op is aten.lift_fresh.default else args[0].clone()
-        self.trace.has_subclasses = True
+        self.trace.has_subclasses = self.trace.desugared = True
         return NotImplemented
 
     def record(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -191,6 +191,8 @@ class Recorder(DispatchMode):
                     return self._with_generator(facts, args, kwargs)
             if facts.composite:
                 return self._composite(facts, args, kwargs, given, named, tensors, operands)
+            if self.autograd and facts.op is aten.clone.default and kwargs:
+                self.trace.stride_readers.update(operands)  # It may be all that is left of a `reshape`.
             if facts.changes_metadata:
                 return aliases.change_metadata(self, facts, tensors[0], given, named)
             if facts.written or (facts.may_hide_writes and facts.written_in(args, kwargs)):

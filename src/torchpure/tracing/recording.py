@@ -99,6 +99,7 @@ class Run:
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        recorder.trace.reads_grad_mode = self.state.asks_for_grad_mode
         recorder.existing = self.given.slots.keys() | self.state.slots.keys()
 
     @contextmanager
@@ -230,8 +231,9 @@ class Run:
     def _note_rebinding(self, lifted: Lifted, name: str) -> None:
         for part, first in zip(lifted.parts, lifted.handles):
             last = self.recorder.handle_of(part)
-            if last.family.frozen is not None:
-                raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Set it outside.")
+            detached = first.family.requires_grad and not (last.family.requires_grad or moved(first, last))
+            if last.family.frozen is not None or detached:
+                raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Do that outside.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
 

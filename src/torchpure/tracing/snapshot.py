@@ -73,6 +73,8 @@ class Snapshot:
         """By the tensor's id."""
         self.subclasses: list[Slot] = []
         self.streams: list[tuple[Stream, Any]] = []
+        self.asks_for_grad_mode = False
+        """Whether the user's code names `is_grad_enabled`, which no mode sees being called."""
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
@@ -103,7 +105,7 @@ class Snapshot:
             self.slots.setdefault(id(value), []).append(Slot(parent, key, indices))
             if kind not in (torch.Tensor, torch.nn.Parameter):
                 self.subclasses.append(self.slots[id(value)][0])
-            if not value.__dict__:
+            if self._code and not value.__dict__:  # State has many tensors, and few with attributes.
                 return
         if id(value) in self._seen:
             return
@@ -172,6 +174,7 @@ class Snapshot:
             self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
         self._add(Holder(function, function.__dict__, None, function.__name__))
         names, global_names = _names_in(code)
+        self.asks_for_grad_mode |= "is_grad_enabled" in names
         scopes = {"": (function.__globals__, global_names)}
         for name in global_names:
             module = function.__globals__.get(name)

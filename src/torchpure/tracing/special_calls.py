@@ -15,7 +15,7 @@ from torchpure.ops import exceptions
 from torchpure.ops.facts import facts_of
 from torchpure.ops.shape_rules import wrapped
 from torchpure.ops.twins import RANDOM_FROM, overloads_named
-from torchpure.tracing import aliases
+from torchpure.tracing import aliases, gradient_events
 from torchpure.tracing.collectives import COLLECTIVES
 from torchpure.tracing.special_functions import allclose
 from torchpure.tracing.standin import StandIn
@@ -122,7 +122,19 @@ _SAMPLERS = {
     aten.randint_like.default: RANDOM_FROM,
     aten.randint_like.low_dtype: RANDOM_FROM,
 }
+def _set(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Under `no_grad` the tensor keeps its history, as with `.data =`, which Dynamo spells so."""
+    target, source = recorder.swap(args)
+    old = recorder.handle_of(target)
+    result = recorder.record(facts_of(op), args, kwargs)
+    if not recorder.grad_mode.tracks() and (old.family.requires_grad or target.requires_grad):
+        target.handle = old
+        gradient_events.set_data(recorder, target, source)
+    return result
+
+
 SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
+    aten.set_.source_Tensor: _set,
     **COLLECTIVES,
     **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),

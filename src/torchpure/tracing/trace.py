@@ -127,9 +127,12 @@ class Trace(Graph):
     stride_readers: set[Handle] = field(default_factory=set)
     """Handles whose strides decided what was recorded."""
     reads_requires_grad: bool = False
+    reads_grad_mode: bool = False
     makes_leaves: bool = False
     has_hooks: bool = False
     has_subclasses: bool = False
+    desugared: bool = False
+    """Whether a wrapper's `__torch_dispatch__` ran. Autograd sees the outer call then, and the graph the inner ones."""
     numbers: list[Any] = field(default_factory=list)
     """Symbols for the arguments that are dynamic integers."""
     lost_gradient: str | None = None
