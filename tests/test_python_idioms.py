@@ -101,6 +101,16 @@ def test_a_lazy_module_must_have_run(entry):
     assert module(torch.ones(2, 5)).shape == (2, 3)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_scripted_submodule(entry):
+    model = torch.nn.Sequential(torch.jit.script(torch.nn.Linear(4, 3)), torch.nn.ReLU(inplace=True))
+    run = ENTRIES[entry](model, (torch.ones(2, 4),))
+    for x in torch.randn(4, 2, 4):
+        assert_close(run(x), model(x))
+
+
 def test_functionalize_initialises_a_lazy_module():
     def first_call(wrap):
         torch.manual_seed(0)

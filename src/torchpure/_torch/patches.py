@@ -55,6 +55,10 @@ _TRACED_AS_BY_DYNAMO = (
     "torch.nn.attention.flex_attention",
     "torch.distributed._functional_collectives",  # These then wait at once, and make no subclass that waits later.
 )
+_LEFT_AS_IN_EAGER = (
+    "torch.optim.",  # Optimizers take a path with other roundings when they believe that they are compiled.
+    "torch.nn.modules.module",  # A scripted module's `forward` asks from C++, and then fails.
+)
 _assigned: dict[tuple[type, str], Any] = {}
 """Methods given to custom Functions while our properties are in the way."""
 
@@ -70,10 +74,9 @@ def _recording() -> Listener | None:
 
 
 def _announces_itself() -> bool:
-    """Optimizers take a path with other roundings when they believe that they are compiled."""
     if _thread.listener is None or not _thread.listener.announces_itself:
         return False
-    return not sys._getframe(2).f_globals.get("__name__", "").startswith("torch.optim.")
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith(_LEFT_AS_IN_EAGER)
 
 
 def _stands_for_dynamo() -> bool:
