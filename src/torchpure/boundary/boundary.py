@@ -184,7 +184,8 @@ class Boundary:
         if trace.reads_requires_grad and outer != self.required_grad:
             index = next(i for i, pair in enumerate(zip(outer, self.required_grad)) if pair[0] != pair[1])
             raise mismatch(self.recording.inputs[index].name, f"requires_grad={not outer[index]}", outer[index])
-        if trace.reads_requires_grad and any(outer) and torch.is_grad_enabled() != trace.grad_enabled:
+        reads_mode = trace.reads_grad_mode or (trace.reads_requires_grad and any(outer))
+        if reads_mode and torch.is_grad_enabled() != trace.grad_enabled:
             raise mismatch("torch.is_grad_enabled()", trace.grad_enabled, not trace.grad_enabled)
         if is_under_transform():
             return tuple(is_differentiable(part.dtype) for part in parts)

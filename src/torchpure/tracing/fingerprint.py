@@ -108,6 +108,6 @@ def _own_arguments(call: Call) -> Sequence[Any]:
 
 def _shows_the_same(view: Handle, parent: Handle) -> bool:
     """Equal layouts and offsets put each element in the same place. `detach` still differs, by its gradient."""
-    return (
-        view.layout is parent.layout and key_of(view.offset) == key_of(parent.offset) and view.family is parent.family
-    )
+    own, other = view.layout, parent.layout
+    same_signs = (own.conjugate, own.negative) == (other.conjugate, other.negative)
+    return view.family is parent.family and same_signs and view.window.same_elements(parent.window)

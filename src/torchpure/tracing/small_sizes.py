@@ -55,7 +55,10 @@ def _other_view(trace: Trace, values: dict[Any, Any], sizes: dict[Any, int]) -> 
     seen: set[Hashable] = set()
     for call in trace.nodes:
         if call.op is aten.as_strided.default and _mentions(call.args[0].storage.origin.layout.shape, sizes):
-            return "`as_strided` might leave its storage", call.origin
+            handle, origin = call.result, call.args[0].storage.origin
+            reach, room = map_nest([handle.window.stop, origin.window.stop], SYMBOLIC, concrete)
+            if reach > room:
+                return "`as_strided` might leave its storage", call.origin
         if not isinstance(call.op, OpOverload) or facts_of(call.op).name not in _CLAMPING:
             continue
         key = call.op, call.args[0].layout, *map(key_of, items_in(call.args, (int, *SYMBOLIC)))

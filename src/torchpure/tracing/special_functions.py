@@ -68,7 +68,7 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.equal, torch.Tensor.equal], _replaced_by(equal)),
     **dict.fromkeys([torch.allclose, torch.Tensor.allclose], _replaced_by(allclose)),
     **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
-    torch.lstm: _lstm,
+    **dict.fromkeys([torch.lstm, torch.ops.aten.lstm.input], _lstm),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
 }
