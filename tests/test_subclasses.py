@@ -505,3 +505,24 @@ def test_a_saved_program_has_the_flat_signature():
     given = pair(4, 3)
     expected = Scaled(pair(2, 3))(given)
     torch.testing.assert_close(loaded.module()({"a": given.a, "b": given.b}), {"a": expected.a, "b": expected.b})
+
+
+class Wrap(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: TwoTensor(x * 2, x * 2))
+    backward = staticmethod(lambda context, gradient: gradient.a * 2)
+
+
+class Unwrap(torch.autograd.Function):
+    forward = staticmethod(lambda context, pair: pair.a + 0)
+    backward = staticmethod(lambda context, gradient: TwoTensor(gradient, gradient))
+
+
+def test_gradient_through_a_wrapper_that_only_custom_functions_meet():
+    def fn(x):
+        return Unwrap.apply(Wrap.apply(x)) + x
+
+    x = torch.randn(3, requires_grad=True)
+    for candidate in (torchpure.capture(fn, (x,)), torchpure.functionalize(fn)):
+        assert torch.autograd.grad(candidate(x).sum(), x)[0].tolist() == [3, 3, 3]
+    with pytest.raises(RuntimeError, match="derivative"):
+        torchpure.export(fn, (x,)).module()(x).sum().backward()

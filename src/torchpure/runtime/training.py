@@ -99,7 +99,8 @@ def _check(history: History) -> None:
         raise CaptureError(
             f"The program {history.obstacle}, and a forward and a backward graph cannot. Do that outside the function."
         )
-    accesses = accesses_of(history.trace, ()) if history.rewritten else []
+    views = [handle for call in history.trace.nodes for handle in call.results if handle.view is call]
+    accesses = accesses_of(history.trace, views) if history.rewritten else []
     members = Counter(access.group for access in accesses)
     if any(members[access.group] > 1 for access in accesses if access.handle in history.rewritten_handles):
         raise CaptureError(

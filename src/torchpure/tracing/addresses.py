@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from torchpure._torch import tensors
+from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.fakes import FakeTensor
 from torchpure._torch.symbols import Size
 from torchpure.layout.layout import Layout
@@ -18,7 +19,8 @@ def storage_of(tensor: torch.Tensor) -> tuple[Hashable, Size, Size | None]:
     if isinstance(tensor, StandIn):
         own = tensor.recorder.handle_of(tensor).storage
         return own.space or own, own.address, own.capacity
-    storage = tensor.untyped_storage()
+    with no_function_modes():  # A program's guards may run inside a capture.
+        storage = tensor.untyped_storage()
     size = storage.nbytes()
     # Storages over one NumPy array overlap, so real memory is told apart by address and not by storage.
     if isinstance(tensor, FakeTensor) or tensors.is_functional(tensor) or tensor.is_meta or not size:

@@ -14,7 +14,7 @@ from torchpure._torch.autograd import node_hooks
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops.gradient_rules import CustomBackward
 from torchpure.tracing import aliases, gradient_events, saved_tensors
-from torchpure.tracing.standin import StandIn
+from torchpure.tracing.standin import StandIn, wrappers_in
 from torchpure.tracing.trace import Handle, is_differentiable
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         context.to_save = recorder.swap(context.to_save or ())
         outputs = list(recorder.swap(result if isinstance(result, tuple) else (result,)))
         inputs = [recorder.handle_of(item) if isinstance(item, StandIn) else None for item in args]
+        if wrappers_in([*args, *outputs]):
+            recorder.trace.has_subclasses = recorder.trace.desugared = True
         start = start if recorder.trace is trace else 0  # `functionalize` has computed some values in between.
         if tracked and (any(inputs) or function is CheckpointFunction):
             made = {

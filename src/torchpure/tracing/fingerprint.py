@@ -6,7 +6,7 @@ from typing import Any
 
 from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure._torch.higher_order import flex_attention
-from torchpure._torch.symbols import SYMBOLIC, key_of
+from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import Value, variables_in
 from torchpure.tracing.control.bodies import Body
 from torchpure.tracing.trace import Call, Handle, Trace

@@ -13,7 +13,7 @@ from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure.ir.graph import items_in
-from torchpure.layout.layout import Layout
+from torchpure.layout.layout import Layout, contiguous_strides
 from torchpure.tracing.gradient_events import parts_of
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Run
@@ -84,11 +84,17 @@ class History:
         if len(layouts) != len(parts):
             return [None] * len(parts)
         return [
-            Layout.make(part.dtype, layout.device, layout.shape)
-            if (layout.symbolic or part.is_meta) and part.is_contiguous()
-            else None
+            _with_sizes_of(layout, Layout.of(part)) if layout.symbolic or part.is_meta else None
             for part, layout in zip(parts, layouts)
         ]
+
+
+def _with_sizes_of(root: Layout, tangent: Layout) -> Layout | None:
+    if not tangent.without_repeats.dense or len(root.shape) != len(tangent.shape):
+        return None
+    order = [dim for dim in tangent.order if dim not in tangent.repeated_dims]
+    strides = dict(zip(order, contiguous_strides([root.shape[dim] for dim in order])))
+    return Layout.make(tangent.dtype, root.device, root.shape, [strides.get(dim, 0) for dim in range(len(root.shape))])
 
 
 def _obstacle(inputs: list[Lifted], results: list[torch.Tensor]) -> str | None:

@@ -122,6 +122,8 @@ _SAMPLERS = {
     aten.randint_like.default: RANDOM_FROM,
     aten.randint_like.low_dtype: RANDOM_FROM,
 }
+
+
 def _set(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Under `no_grad` the tensor keeps its history, as with `.data =`, which Dynamo spells so."""
     target, source = recorder.swap(args)

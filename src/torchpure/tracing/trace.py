@@ -132,7 +132,7 @@ class Trace(Graph):
     has_hooks: bool = False
     has_subclasses: bool = False
     desugared: bool = False
-    """Whether a wrapper's `__torch_dispatch__` ran. Autograd sees the outer call then, and the graph the inner ones."""
+    """Whether an operator or custom Function met a wrapper. Autograd sees that call, and the graph the inner ones."""
     numbers: list[Any] = field(default_factory=list)
     """Symbols for the arguments that are dynamic integers."""
     lost_gradient: str | None = None
