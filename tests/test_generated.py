@@ -55,6 +55,7 @@ HARD_CASES = {
     "filling an expanded tensor": (POOL, [""], ["x0[:1].expand_as(x0)[:, 0] = x0.sum()"], False),
     "size that turns out constant": (POOL, [""], ["x0[0::4, 1] += 1", "x0[None][:, x0.shape[0] // 2 :].neg_()"], True),
     "strides of shared inputs": (POOL, ["[1:]", "[..., ::2]"], ["x1[-1, x1.shape[1] - 1] += 1", "return x0 * 1"], True),
+    "subclass tangent": (f"TwoTensor({POOL}, {POOL}).requires_grad_()", ["[:1]"], ["return x0 * 2"], True),
     "equal strides": (POOL, [".view(-1)"], ["return x0.unfold(0, 2, 1).t() * 1"], True),
 }
 

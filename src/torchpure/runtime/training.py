@@ -176,6 +176,9 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
         for tensor, handle in (*history.standins(), *zip(history.examples, history.input_handles)):
             declared[id(tensor)] = handle.layout, handle.offset
         declared.update((id(part), (layout, 0)) for part, layout in _take_apart(history, given)[1] if layout)
+        for index, tangent in enumerate(given):
+            if is_wrapper(type(tangent)) and (outside := history.tangent_outside(index, tangent)):
+                declared[id(tangent)] = outside, 0
         recorder.trace.numbers += history.symbols
         return leaves
 

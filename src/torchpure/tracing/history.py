@@ -40,6 +40,7 @@ class History:
             self.roots = [get_gradient_edge(root) for root in roots]
             self.root_rows = [rows_of(root) for root in roots]
             self.root_layouts = [[recorder.handle_of(part).layout for part in parts_of(root)] for root in roots]
+            self.root_outsides = [None if root.is_nested else Layout.of(root) for root in roots]
             self.targets: dict[int, GradientEdge] = {
                 position: given.edge or get_gradient_edge(given.twin)
                 for position, given in enumerate(lifted)
@@ -77,6 +78,11 @@ class History:
         targets = [*self.targets.values(), *self.inner_targets.values()]
         with torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(starts, targets, twins, retain_graph=True, allow_unused=True)
+
+    def tangent_outside(self, index: int, tangent: torch.Tensor) -> Layout | None:
+        """As `tangent_layouts`, for the outer tensor of a subclass."""
+        root = self.root_outsides[index]
+        return _with_sizes_of(root, Layout.of(tangent)) if root and root.symbolic and not tangent.is_nested else None
 
     def tangent_layouts(self, index: int, parts: Sequence[torch.Tensor]) -> list[Layout | None]:
         """A tangent has its root's symbolic sizes, if it is built like its root."""
