@@ -21,7 +21,8 @@ from tests.conformance import judge
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import facts_of
-from torchpure.ops.inference import NeedsValues, Result, Shapes
+from torchpure.ops.inference import Shapes
+from torchpure.ops.results import NeedsValues, Result
 
 OTHER_SUBJECTS = ("pure-no-views", "export", "functionalize", "truthful", "decomposed")
 OTHER_DTYPES = (torch.int32, torch.bool, torch.complex64, torch.bfloat16)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-plain_functions = torch._C.DisableTorchFunction
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

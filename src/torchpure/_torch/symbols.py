@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 Size = int | torch.SymInt
-Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

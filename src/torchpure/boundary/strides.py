@@ -15,7 +15,8 @@ from torchpure.ir.graph import Value, bind, map_variables
 from torchpure.layout.layout import Layout
 from torchpure.ops import handover
 from torchpure.ops.facts import facts_of
-from torchpure.ops.inference import NeedsValues, NoShapeRule, Shapes
+from torchpure.ops.inference import Shapes
+from torchpure.ops.results import NeedsValues, NoShapeRule
 from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.trace import Call, Handle

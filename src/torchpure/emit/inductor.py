@@ -13,7 +13,7 @@ import torch
 from torchpure._torch import OpOverload, inductor, symbols
 from torchpure._torch.operators import run_composite
 from torchpure.emit.fx import to_fx
-from torchpure.emit.python import Function
+from torchpure.emit.python import Function, to_python
 from torchpure.ir.graph import Graph, Node, Value
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
@@ -26,7 +26,7 @@ from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.turns import taking_turns
 from torchpure.runtime import execution
 from torchpure.runtime.assumptions import where_sizes_allow
-from torchpure.runtime.execution import followed_by, plain_function
+from torchpure.runtime.execution import followed_by
 from torchpure.runtime.inplace import plain_write_backs, with_writes
 from torchpure.stages import Stages
 
@@ -63,10 +63,10 @@ def _compile(stages: Stages, in_place: bool) -> Function:
     writing, epilogue = with_writes(stages, in_place)
     if _writes_parts_of_large_inputs(writing) and not any(node.bindings for node in writing.nodes):
         graph = compile_stretches(writing, shapes, compiler.with_same_strides)
-        return plain_function(followed_by(bind_symbols(graph, shapes), epilogue))
+        return to_python(followed_by(bind_symbols(graph, shapes), epilogue))
     write_backs = dict(plain_write_backs(stages).values()) if in_place else {}
     graph = _with_trailing_copies(compiler.decomposed(stages.graph), write_backs, epilogue)
-    compiled, finish = compiler.function(graph), plain_function(epilogue)
+    compiled, finish = compiler.function(graph), to_python(epilogue)
 
     def run(*inputs: Any) -> Sequence[Any]:
         outputs = compiled(*inputs)
@@ -93,11 +93,11 @@ class _Compiler:
         graph = remove_dead_code(graph)
         ordered, count = taking_turns(graph), len(graph.outputs)
         if ordered is None:
-            return plain_function(bind_symbols(graph, self.shapes))
+            return to_python(bind_symbols(graph, self.shapes))
         module = to_fx(bind_symbols(ordered, self.shapes), [], self.mode)
         key = module.code, *(item.layout for item in graph.inputs if isinstance(item, Value))
         if key not in self.compiled and len(self.compiled) == MOST_STRETCHES:
-            return plain_function(bind_symbols(graph, self.shapes))
+            return to_python(bind_symbols(graph, self.shapes))
         if key not in self.compiled or graph.constants:
             self.compiled[key] = inductor.compile_module(module, self.mode)
         compiled = self.compiled[key]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torchpure._torch import replay
+from torchpure._torch.dispatch import no_function_modes
 from torchpure.inspection.copies import (
     Copies,
     gradient_of,
@@ -65,7 +65,7 @@ class Observation:
                 self.error = error
                 return
             self.facts.update({("random", name): state for name, state in sandbox.streams.positions().items()})
-            with replay.plain_functions():
+            with no_function_modes():
                 self._note_memory()
                 self._note_given(given, copies)
                 self._note("value", "result", result)
@@ -89,7 +89,7 @@ class Observation:
 
     @staticmethod
     def _sources(given: list[Given], copies: Copies) -> dict[str, torch.Tensor]:
-        with replay.plain_functions():
+        with no_function_modes():
             return {name: copies.source_of(copies.of(tensor)) for name, tensor, _ in given if tensor.requires_grad}
 
     def _note_memory(self) -> None:

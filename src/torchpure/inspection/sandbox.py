@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch import replay
+from torchpure._torch.dispatch import no_function_modes
 from torchpure.inspection.copies import (
     Copies,
     Kept,
@@ -51,7 +52,7 @@ class Sandbox:
         passed = snapshot_of_arguments(arguments.names, arguments.values).slots
         objects = _objects_in(self.state)
         self.arrays = _arrays_among(objects)
-        with replay.plain_functions():
+        with no_function_modes():
             for name, tensor, slots in self.given:
                 only_passed = 0 < len(slots) <= len(passed.get(id(tensor), ()))
                 self._protect(name, tensor, in_place=not only_passed or any(map(_is_attached, slots)))
@@ -85,7 +86,7 @@ class Sandbox:
             for memory in self.memories.values():
                 memory.lend()
             copies = Copies(self.memories, (kept.tensor for kept in self.kept.values()))
-            with replay.plain_functions():
+            with no_function_modes():
                 for _, tensor, slots in self.given + self.given_to_candidate:
                     if (copy := copies.of(tensor)) is not tensor:
                         for slot in slots:
@@ -118,7 +119,7 @@ class Sandbox:
         self.state.undo(self.state.changes())
         # A candidate that is a function keeps its own notes, such as a cache of compiled code.
         self.own.undo(c for c in self.own.changes() if self.own_is_state or rebinds_tensors(c.old, c.value))
-        with replay.plain_functions():
+        with no_function_modes():
             for memory in self.memories.values():
                 memory.restore()
             for kept in self.kept.values():

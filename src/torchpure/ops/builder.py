@@ -13,7 +13,8 @@ from torchpure.ir.graph import Graph, Node, Value, map_nest, variables_in
 from torchpure.ir.origin import Origin
 from torchpure.layout.layout import Layout, inverse_permutation
 from torchpure.ops.facts import facts_of
-from torchpure.ops.inference import Result, Shapes
+from torchpure.ops.inference import Shapes
+from torchpure.ops.results import Result
 
 aten = torch.ops.aten
 

@@ -21,8 +21,6 @@ from torchpure.ops.corrections import fake_result
 from torchpure.ops.facts import Facts
 from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
 
-__all__ = ["Inference", "NeedsValues", "NoShapeRule", "Result", "Shapes"]
-
 MEMO_LIMIT = 20_000
 
 

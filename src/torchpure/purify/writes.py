@@ -14,7 +14,7 @@ from torchpure.ir.origin import located
 from torchpure.layout.layout import Layout, inverse_permutation
 from torchpure.ops import exceptions, on_copies, rehearsal
 from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.inference import Result
+from torchpure.ops.results import Result
 from torchpure.ops.twins import RANDOM_FROM, twin_call, twin_of
 from torchpure.purify import custom_operators
 from torchpure.tracing.trace import Call, Handle, is_differentiable

@@ -24,11 +24,6 @@ MANY_CALLS = 16
 """From so many, it pays to switch off what autograd does for a call even when it has no gradient to record."""
 
 
-def plain_function(graph: Graph) -> Function:
-    """Runs a graph whose symbols are bound, call by call."""
-    return to_python(graph)
-
-
 def executable(stages: Stages, example: list[Any], compiler: Compiler | str | None, in_place: bool) -> Function:
     """From the graph's inputs to the caller's results. `in_place` says that no written input overlaps another."""
     if compiler is None:
@@ -39,7 +34,7 @@ def executable(stages: Stages, example: list[Any], compiler: Compiler | str | No
         return inductor.executable(stages, example, in_place)
     if isinstance(compiler, str):
         raise ValueError(f'There is no built-in compiler named {compiler!r}. Pass "inductor", or a function.')
-    pure, finish = compiler(stages.to_fx(stages.graph), list(example)), plain_function(stages.lowered.epilogue)
+    pure, finish = compiler(stages.to_fx(stages.graph), list(example)), to_python(stages.lowered.epilogue)
     return lambda *inputs: finish(*inputs, *pure(*inputs))
 
 
@@ -52,7 +47,7 @@ def _in_python(stages: Stages, in_place: bool) -> Function:
     @cache
     def traceable() -> Function:
         body, finish = with_writes(stages, in_place) if has_bodies else (graph, epilogue)
-        return plain_function(followed_by(bind_symbols(body, stages.shapes), finish))
+        return to_python(followed_by(bind_symbols(body, stages.shapes), finish))
 
     if len(stages.graph.nodes) < MANY_CALLS and not has_bodies:
         return traceable()
@@ -62,7 +57,7 @@ def _in_python(stages: Stages, in_place: bool) -> Function:
 
 def _for_real_tensors(stages: Stages, in_place: bool, graph: Graph, epilogue: Graph) -> Function:
     """Branches on values, holds numbers as real tensors, and spares each call the bookkeeping of autograd."""
-    body, finish = plain_function(prebuild_scalars(bind_symbols(graph, stages.shapes))), plain_function(epilogue)
+    body, finish = to_python(prebuild_scalars(bind_symbols(graph, stages.shapes))), to_python(epilogue)
     written = [position for _, position in plain_write_backs(stages).values()] if in_place else []
 
     def run(*inputs: Any) -> Sequence[Any]:

@@ -13,8 +13,8 @@ from torchpure._torch import OpOverload
 from torchpure._torch.dispatch import is_under_transform, no_autocast
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.settings import without_users_modes
-from torchpure.emit.python import Function
-from torchpure.runtime.execution import Compiler, executable, plain_function
+from torchpure.emit.python import Function, to_python
+from torchpure.runtime.execution import Compiler, executable
 from torchpure.runtime.replay import replay_for_gradients
 from torchpure.runtime.splitting import differentiable, through_history
 from torchpure.stages import Stages
@@ -77,7 +77,7 @@ class Runners:
             return replayed
         with no_autocast():
             lowered = stages.for_gradients(entry.wanted)
-            pure, epilogue = differentiable(stages, lowered.graph, self.compiler), plain_function(lowered.epilogue)
+            pure, epilogue = differentiable(stages, lowered.graph, self.compiler), to_python(lowered.epilogue)
         return lambda *inputs: epilogue(*inputs, *pure(*protected(inputs[:count]), *inputs[count:]))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
-from torchpure.emit.python import Function
+from torchpure.emit.python import Function, to_python
 from torchpure.errors import CaptureError, GuardError
 from torchpure.ir.graph import Graph
 from torchpure.layout.layout import Layout
@@ -20,7 +20,7 @@ from torchpure.passes.saving import gather_saving_blocks
 from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.unused_calls import remove_unused_calls
 from torchpure.runtime.assumptions import where_sizes_allow
-from torchpure.runtime.execution import Compiler, executable, plain_function
+from torchpure.runtime.execution import Compiler, executable
 from torchpure.runtime.training import Training
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
@@ -33,7 +33,7 @@ from torchpure.tracing.structure import KnownObjects
 def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None) -> Function:
     """Runs a graph that is built for gradients: under autograd as it stands, or split in two for a compiler."""
     graph = remove_unused_calls(graph)
-    whole = plain_function(gather_saving_blocks(bind_symbols(graph, stages.shapes)))
+    whole = to_python(gather_saving_blocks(bind_symbols(graph, stages.shapes)))
     if compiler is None:
         return whole
     compiled: Function | None = None
@@ -63,7 +63,7 @@ def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compil
 
     located = with_original_lines(bind_symbols(graph, outer.shapes))
     function, names = (
-        _Opaque(plain_function(gather_saving_blocks(located))),
+        _Opaque(to_python(gather_saving_blocks(located))),
         [given.name for given in outer.signature.inputs],
     )
     arguments = Arguments(function, list(map(_unrelated, example)), {}, names, numbers=True)

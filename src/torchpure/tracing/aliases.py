@@ -12,7 +12,7 @@ from torchpure._torch.tensors import storage_identity
 from torchpure.ir.graph import map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.inference import Result
+from torchpure.ops.results import Result
 from torchpure.ops.twins import with_same_arguments
 from torchpure.tracing.trace import Call, Family, Handle
 

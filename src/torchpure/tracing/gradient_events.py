@@ -56,6 +56,7 @@ def callback_for(recorder: Recorder, function: Any, *others: Any) -> tuple[Callb
 def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, removable: Any) -> None:
     """Without a hook, records `retain_grad`."""
     callback, closure = callback_for(recorder, hook)
+    recorder.trace.hooks_an_input |= hook is not None and id(tensor) in recorder.twins.originals
     if not isinstance(tensor, StandIn):
         return
     rule = gradient_rules.Hook(None if hook is None else callback, removable)

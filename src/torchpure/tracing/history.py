@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torchpure._torch import patches, tensors
+from torchpure._torch import patches
 from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
@@ -28,7 +28,7 @@ class History:
         """Empties `results`, since whatever is alive afterwards counts as saved for backward."""
         lifted = recorder.twins.lifted
         with no_function_modes():
-            self.obstacle = _obstacle(lifted, results)
+            self.obstacle = _obstacle(recorder.trace, lifted, results)
             """Why no forward and backward graph can stand for the program, if so."""
             self.rewritten = [
                 position
@@ -103,10 +103,10 @@ def _with_sizes_of(root: Layout, tangent: Layout) -> Layout | None:
     return Layout.make(tangent.dtype, root.device, root.shape, [strides.get(dim, 0) for dim in range(len(root.shape))])
 
 
-def _obstacle(inputs: list[Lifted], results: list[torch.Tensor]) -> str | None:
+def _obstacle(trace: Trace, inputs: list[Lifted], results: list[torch.Tensor]) -> str | None:
     """What a caller would see of autograd's nodes, had the forward pass not become a single one."""
     causes = {
-        "puts a hook on an input": any(tensors.hooks_of(given.twin)[0] for given in inputs),
+        "puts a hook on an input": trace.hooks_an_input,
         "makes an input require a gradient": any(g.twin.requires_grad > g.tensor.requires_grad for g in inputs),
         "calls `retain_grad` on a result or an input": any(
             tensor.retains_grad for tensor in (*results, *(given.twin for given in inputs))

@@ -99,9 +99,5 @@ class Interceptor(TorchFunctionMode):
         with dispatch.with_autograd():
             result = function(*args, **kwargs)
         if watched and torch.is_grad_enabled() and any(tensors.version_of(w) != version for w, version in watched):
-            target = tensors.base_of(watched[0][0]) if watched[0][0] is args[0] else None
-            given = self.recorder.twins.originals.get(id(target))
-            if given is not None and given.requires_grad and tensors.base_of(given).is_leaf:
-                raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
             self.recorder.need_autograd()
         return result

@@ -17,7 +17,7 @@ from torchpure.layout.windows import may_overlap
 from torchpure.ops import exceptions
 from torchpure.ops.corrections import resized_layouts
 from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result
+from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
 from torchpure.ops.twins import pure_twin, twin_call, without_outs
 from torchpure.ops.write_checks import check_broadcast, check_dtypes
 from torchpure.tracing import aliases

@@ -20,7 +20,8 @@ from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
 from torchpure.ops.composites import run_body
 from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.inference import Inference, NeedsValues, NoShapeRule, Result, Shapes
+from torchpure.ops.inference import Shapes
+from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
 from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, values
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd

@@ -229,6 +229,9 @@ class Run:
         return Input(name, lifted.tensor, lifted.structure, names, bool(argument_name), slots, owner)
 
     def _note_rebinding(self, lifted: Lifted, name: str) -> None:
+        if lifted.edge is not None and lifted.twin.grad_fn is not lifted.edge.node:
+            if tensors.base_of(lifted.tensor).is_leaf:  # The twin of a view has no base, so autograd could not tell.
+                raise RuntimeError(f"{name}: a view of a leaf Variable that requires grad is written in place.")
         for part, first in zip(lifted.parts, lifted.handles):
             last = self.recorder.handle_of(part)
             detached = first.family.requires_grad and not (last.family.requires_grad or moved(first, last))

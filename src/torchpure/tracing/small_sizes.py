@@ -18,7 +18,7 @@ from torchpure._torch.symbols import SYMBOLIC, expression_of, key_of
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.ir.origin import Origin
 from torchpure.ops.facts import facts_of
-from torchpure.ops.inference import Result
+from torchpure.ops.results import Result
 from torchpure.tracing.fingerprint import Fingerprints
 from torchpure.tracing.record import Tracer
 from torchpure.tracing.recording import Recording
@@ -56,8 +56,10 @@ def _other_view(trace: Trace, values: dict[Any, Any], sizes: dict[Any, int]) -> 
     for call in trace.nodes:
         if call.op is aten.as_strided.default and _mentions(call.args[0].storage.origin.layout.shape, sizes):
             handle, origin = call.result, call.args[0].storage.origin
-            reach, room = map_nest([handle.window.stop, origin.window.stop], SYMBOLIC, concrete)
-            if reach > room:
+            spare = origin.window.stop - handle.window.stop
+            # Several sizes may be small at once, and no guard has been made for any of them.
+            smallest = {symbol: min(value, 1) for symbol, value in values.items()}
+            if (spare if isinstance(spare, int) else expression_of(spare).xreplace(smallest)) < 0:
                 return "`as_strided` might leave its storage", call.origin
         if not isinstance(call.op, OpOverload) or facts_of(call.op).name not in _CLAMPING:
             continue

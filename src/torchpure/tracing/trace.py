@@ -130,6 +130,7 @@ class Trace(Graph):
     reads_grad_mode: bool = False
     makes_leaves: bool = False
     has_hooks: bool = False
+    hooks_an_input: bool = False
     has_subclasses: bool = False
     desugared: bool = False
     """Whether an operator or custom Function met a wrapper. Autograd sees that call, and the graph the inner ones."""

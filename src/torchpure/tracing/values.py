@@ -12,7 +12,7 @@ from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import Graph, items_in, map_nest
 from torchpure.ir.interpreter import run_node
 from torchpure.ops.facts import Facts, facts_of
-from torchpure.ops.inference import NeedsValues
+from torchpure.ops.results import NeedsValues
 from torchpure.tracing.trace import Call, Handle, Storage
 
 if TYPE_CHECKING:
