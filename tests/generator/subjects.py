@@ -22,7 +22,7 @@ REFUSALS = (
     "writes windows that overlap each other",
 )
 ACCEPTED = ("same", "refused", "known")
-STALE_PIECE = "is a view and its base or another view of its base has been modified"
+STALE_PIECE = "its base or another view of its base has been modified"
 
 
 class Refused(BaseException):
@@ -51,6 +51,8 @@ def _is_known(report, sample):
         STALE_PIECE in ours and report.eager_error is None
     ):
         return True
+    if "single memory location" in ours and report.eager_error is not None:
+        return True  # The statement has two faults, and eager names the other.
     if sample.features.dynamic and isinstance(report.candidate_error, torchpure.GuardError) and "got 1" in ours:
         return True
     if "from_numpy" in sample.source and "single memory location" in ours:

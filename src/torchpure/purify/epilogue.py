@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch.symbols import SYMBOLIC, key_of
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables
+from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules, handover
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.sharing import Access
@@ -212,6 +214,11 @@ class _Epilogue:
     def write_back(self, write: WriteBack) -> None:
         noted, layout = write.target.storage.facts, write.target.layout
         target, value = self.replay(write.target), self.receive(write.output)
+        differentiated = self.lowering.gradients and self.lowering.graph.outputs[write.output].differentiable
+        if differentiated and _is_tracked(write) and layout.without_repeats.overlaps_itself:
+            cause = "The program writes windows that overlap each other back to an argument, and needs their gradient."
+            origin = self.trace.nodes[noted.first_write].origin
+            raise CaptureError(f"{located(cause, origin)}\nPass their base, and take the windows inside.")
         for dim in layout.repeated_dims:
             once = Value(layout.without_repeats)
             target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))

@@ -204,7 +204,8 @@ class GradientLowering(Lowering):
         self.hooked.add(handle)
         if handle.storage.space is None:
             return False
-        if any(member.storage.facts.written for member in self.memories[handle.storage].members):
+        relatives = [other for other in self.trace.inputs if other.family is handle.storage.origin.family]
+        if any(other.storage.facts.written for other in (*relatives, *self.memories[handle.storage].members)):
             cause = (
                 "The program puts a hook on an argument whose memory it also writes, and that gradient cannot be had."
             )

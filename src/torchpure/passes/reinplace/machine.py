@@ -131,4 +131,4 @@ class Machine:
 
     def renewed(self, held: Held, damage: Sequence[Write] = (), **changes: Any) -> Held:
         """The value that the memory holds now."""
-        return replace(held, since=len(held.buffer.writes), inherited=tuple(damage), **changes)
+        return replace(held, since=len(held.buffer.writes), inherited=tuple(dict.fromkeys(damage)), **changes)
