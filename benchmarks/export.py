@@ -34,6 +34,8 @@ def traced(model, kwargs, dynamic_shapes):
     def function(state, kwargs):
         return torch.utils._pytree.tree_leaves(torch.func.functional_call(model, state, (), kwargs))
 
+    # The models branch on a mask's values, which `make_fx` cannot trace.
+    kwargs = {name: value for name, value in kwargs.items() if name != "attention_mask"}
     state = dict(model.named_parameters()) | dict(model.named_buffers())
     return make_fx(torch.func.functionalize(function), tracing_mode="fake")(state, kwargs)
 

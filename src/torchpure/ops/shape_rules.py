@@ -1,4 +1,4 @@
-"""Our own fake kernels, where PyTorch's fail on values or symbols. One that returns None has nothing to add."""
+"""Our fake kernels, where PyTorch's fail on values or symbols, or are slow. One that returns None has nothing to add."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from torchpure._torch.operators import NeedsValuesError, fake_view, new_size
 from torchpure._torch.symbols import Size, example_of, surely
+from torchpure.layout.layout import Layout
 
 aten = torch.ops.aten
 
@@ -93,6 +94,19 @@ def _like_each(tensors: list[torch.Tensor], *others: Any) -> list[torch.Tensor]:
     return [torch.empty_like(tensor) for tensor in tensors]
 
 
+def _batch_norm(tensor: torch.Tensor, *arguments: Any) -> Any:
+    """The plain case in evaluation. PyTorch's rule traces the whole formula, which takes most of a ResNet's export."""
+    *vectors, training, _, _ = arguments
+    layout = Layout.of(tensor)
+    if training or layout.symbolic or layout.empty or len(layout.shape) < 2 or not layout.contiguous:
+        return None
+    vector = Layout.make(torch.float32, torch.device("cpu"), [layout.shape[1]])
+    layouts = [None if other is None else Layout.of(other) for other in vectors]
+    if (layout.dtype, layout.device) != (vector.dtype, vector.device) or any(other != vector for other in layouts):
+        return None
+    return tensor.new_empty(tensor.shape), tensor.new_empty(0), tensor.new_empty(0)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
@@ -101,6 +115,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.masked_select.default: _masked_select,
     aten._foreach_addcdiv.Tensor: _like_each,
     aten._foreach_addcmul.Tensor: _like_each,
+    aten.native_batch_norm.default: _batch_norm,
     aten.one_hot.default: _one_hot,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,

@@ -36,6 +36,8 @@ class GradientLowering(Lowering):
         self.fresh_windows: dict[Storage, set[Handle]] = {}
         """Results of `as_strided` whose memory has not been written since."""
         self.hooked: set[Handle] = set()
+        self.grafted: set[Family] = set()
+        """Families whose last write was one that autograd does not see."""
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
 
@@ -98,12 +100,14 @@ class GradientLowering(Lowering):
         for owner, log in memory.logs.items():
             if tracked and owner is family:
                 memory.write(log, handle, value)
+                self.grafted.discard(family)
             else:
                 old = log.read(memory.root) if log.differentiable else None
                 same_tangent = owner is family or not family.detached
                 memory.write(log, handle, self.without_gradient(value) if same_tangent else self.detach(value))
                 if old is not None:
                     log.replace(self.graft(log.read(memory.root), old, same_tangent))
+                    self.grafted.add(owner)
             if self.trace.has_hooks:
                 log.replace(log.read(memory.root))  # A hook on the base must see every later use of a view.
 
@@ -131,6 +135,8 @@ class GradientLowering(Lowering):
         value = self.read(handle)
         if not call.tracked:
             return self.without_gradient(value)
+        if self.hooked and handle in call.written and handle.parent is not None:
+            value = self._past_hooks(handle, value)
         is_view = bool(call.results) and call.results[0].view is call
         if value.differentiable and handle not in call.written:
             self._check_window(call, handle)
@@ -138,6 +144,13 @@ class GradientLowering(Lowering):
             return value
         self.doomed.append(self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable))
         return self.doomed[-1]
+
+    def _past_hooks(self, handle: Handle, value: Value) -> Value:
+        """Eager joins a write through a view to the base's history, so hooks on the view do not see it."""
+        memory = self.memories[handle.storage]
+        if (log := memory.logs.get(handle.family)) is None:
+            return value
+        return memory.read(Log(self.builder, memory.root, log.read(memory.root)), handle)
 
     def _check_window(self, call: Call, handle: Handle) -> None:
         """Until a write, eager drops the gradient of the elements that `as_strided` reads outside its operand."""
@@ -202,6 +215,9 @@ class GradientLowering(Lowering):
         """A hook on an input must also see the uses that the caller makes of it, so the epilogue registers it."""
         handle = call.args[0]
         self.hooked.add(handle)
+        if handle.family in self.grafted:
+            cause = "The program hooks a tensor after a write under no_grad, and that gradient cannot be had."
+            raise CaptureError(f"{located(cause, call.origin)}\nRegister the hook before the write.")
         if handle.storage.space is None:
             return False
         relatives = [other for other in self.trace.inputs if other.family is handle.storage.origin.family]
