@@ -1,4 +1,4 @@
-"""Our fake kernels, where PyTorch's fail on values or symbols, or are slow. One that returns None has nothing to add."""
+"""Our fake kernels, where PyTorch's fail on values or symbols, or are slow. One that returns None adds nothing."""
 
 from __future__ import annotations
 

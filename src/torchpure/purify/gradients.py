@@ -36,7 +36,7 @@ class GradientLowering(Lowering):
         self.fresh_windows: dict[Storage, set[Handle]] = {}
         """Results of `as_strided` whose memory has not been written since."""
         self.hooked: set[Handle] = set()
-        self.grafted: set[Family] = set()
+        self.grafted: set[object] = set()
         """Families whose last write was one that autograd does not see."""
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
