@@ -111,6 +111,13 @@ def test_a_scripted_submodule(entry):
         assert_close(run(x), model(x))
 
 
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_scripted_method_that_is_called_directly(entry):
+    scripted, x = torch.jit.script(torch.nn.Linear(4, 3)), torch.randn(2, 4)
+    run = ENTRIES[entry](lambda x: scripted.forward(x).relu_(), (torch.ones(2, 4),))
+    assert_close(run(x), scripted(x).relu())
+
+
 def test_functionalize_initialises_a_lazy_module():
     def first_call(wrap):
         torch.manual_seed(0)

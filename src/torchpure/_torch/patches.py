@@ -55,10 +55,7 @@ _TRACED_AS_BY_DYNAMO = (
     "torch.nn.attention.flex_attention",
     "torch.distributed._functional_collectives",  # These then wait at once, and make no subclass that waits later.
 )
-_LEFT_AS_IN_EAGER = (
-    "torch.optim.",  # Optimizers take a path with other roundings when they believe that they are compiled.
-    "torch.nn.modules.module",  # A scripted module's `forward` asks from C++, and then fails.
-)
+_LEFT_AS_IN_EAGER = "torch.optim."  # Optimizers round otherwise when they believe that they are compiled.
 _assigned: dict[tuple[type, str], Any] = {}
 """Methods given to custom Functions while our properties are in the way."""
 
@@ -165,6 +162,15 @@ def _redirect(owner: Any, name: str, ours: Callable[..., Any], binding: Any = No
     return owner, name, replacement if binding is None else binding(replacement)
 
 
+def _unannounced(original: Any, listener: Listener, /, *args: Any, **kwargs: Any) -> Any:
+    """A scripted method asks from C++ whether it is being exported, and fails if so."""
+    before, listener.announces_itself = listener.announces_itself, False
+    try:
+        return original(*args, **kwargs)
+    finally:
+        listener.announces_itself = before
+
+
 def _set(listener: Listener, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     _BASE.set_(*listener.swap((tensor, *args)), **kwargs)
     return tensor
@@ -228,6 +234,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
         _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
         _redirect(torch.utils.dlpack, "to_dlpack", _to_dlpack),
+        _redirect(torch.ScriptMethod, "__call__", partial(_unannounced, torch.ScriptMethod.__call__)),
         _redirect(torch, "to_dlpack", _to_dlpack),
         _redirect(torch.Tensor, "__reduce_ex__", _reduce),
         _redirect(torch.Tensor, "set_", _set),
