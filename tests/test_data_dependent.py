@@ -140,6 +140,8 @@ def test_a_branch_that_only_raises_becomes_an_assertion():
 
     program = torchpure.capture(function, (ramp(3),))
     assert_matches(function, ramp(3) * 2, candidate=program)
-    for wrong in (-ramp(3), ramp(3) * torch.nan):
-        with pytest.raises(RuntimeError, match="assertion failed"):
-            program(wrong)
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        program(ramp(3) * torch.nan)
+    # Newer versions of torch make this assertion themselves, in their own words.
+    with pytest.raises(RuntimeError, match=r"assertion failed|satisfy its distribution constraint"):
+        program(-ramp(3))
