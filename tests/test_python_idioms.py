@@ -111,6 +111,8 @@ def test_a_scripted_submodule(entry):
         assert_close(run(x), model(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_scripted_method_that_is_called_directly(entry):
     scripted, x = torch.jit.script(torch.nn.Linear(4, 3)), torch.randn(2, 4)
