@@ -194,3 +194,12 @@ def test_size_one_is_refused_where_it_would_differ(function):
 def test_wrong_declarations_are_named(shapes, error, message):
     with pytest.raises(error, match=message):
         torchpure.capture(shift, (ramp(4, 2), ramp(4, 2)), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((6, 2), Dim.AUTO), ((600, 700), Dim.STATIC)])
+def test_a_stride_of_zero_on_a_size_of_one_orders_the_result(shape, dim):
+    def function(x):
+        return x.expand(2, *x.shape).unsqueeze(0) * 1
+
+    x = torch.ones(shape)
+    assert torchpure.capture(function, (x,), dynamic_shapes=[(dim, dim)])(x).stride() == function(x).stride()

@@ -39,3 +39,24 @@ def test_a_hook_after_a_write_without_gradients_is_declined():
 
     with pytest.raises(torchpure.CaptureError, match="before the write"):
         gradient_of(torchpure.capture(function, (torch.ones(2, 3, requires_grad=True),)))
+
+
+def test_a_hooked_view_that_is_written_from_itself_is_declined():
+    def function(x):
+        part = (x * 3)[1]
+        part.register_hook(doubled)
+        return part.add_(part)
+
+    with pytest.raises(torchpure.CaptureError, match="Clone the operand"):
+        gradient_of(torchpure.capture(function, (torch.ones(2, 3, requires_grad=True),)))
+
+
+def test_a_window_outside_its_operand_that_is_added_to_itself_is_declined():
+    def function(x):
+        base = x * 3
+        window = base[:, 1:].as_strided([3], [1])
+        window.add_(window)
+        return base
+
+    with pytest.raises(torchpure.CaptureError, match="outside its operand"):
+        gradient_of(torchpure.capture(function, (torch.ones(2, 3, requires_grad=True),)))

@@ -15,6 +15,8 @@ OTHER_SIZES = ((5, 3), (4, 7), (1, 3), (3, 1), (0, 2))
 REFUSALS = (
     "cannot state that",
     "puts a hook on an argument whose memory it also writes",
+    "hooks a tensor after a write under no_grad",
+    "hooked view is both the target and an operand",
     "share memory that the program writes",
     "conjugate or negative bit",
     "a forward and a backward graph cannot",

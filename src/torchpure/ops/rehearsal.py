@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchpure._torch.dispatch import undisturbed
-from torchpure._torch.symbols import SYMBOLIC, Size, example_of
+from torchpure._torch.symbols import SYMBOLIC, Size, example_of, surely_equal
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import Facts
@@ -106,7 +106,8 @@ def _miniature(layout: Layout, longest: int) -> Layout:
     strides: list[Size] = [0] * len(shape)
     stride = 1 if layout.dense else 2
     for dim in sorted(range(len(shape)), key=width):
-        if dim not in layout.repeated_dims:
+        # A stride of zero bears on a result's order even where the size is 1.
+        if not surely_equal(layout.strides[dim], 0):
             strides[dim], stride = stride, stride * max(shape[dim], 1)
     return Layout.make(layout.dtype, _CPU, shape, strides, layout.conjugate, layout.negative)
 

@@ -135,10 +135,14 @@ class GradientLowering(Lowering):
         value = self.read(handle)
         if not call.tracked:
             return self.without_gradient(value)
+        is_source = handle not in call.written or variables_in([call.args]).count(handle) > 1
         if self.hooked and handle in call.written and handle.parent is not None:
+            if is_source and handle in self.hooked:
+                cause = "A hooked view is both the target and an operand of a write, and that gradient cannot be had."
+                raise CaptureError(f"{located(cause, call.origin)}\nClone the operand.")
             value = self._past_hooks(handle, value)
         is_view = bool(call.results) and call.results[0].view is call
-        if value.differentiable and handle not in call.written:
+        if value.differentiable and is_source:
             self._check_window(call, handle)
         if is_view or handle in call.written or not self._overwritten(handle, self.position):
             return value
