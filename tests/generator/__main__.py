@@ -1,45 +1,54 @@
 """The long sweep: `python -m tests.generator 100000` runs so many programs, and prints each that differs from eager."""
 
 import argparse
-import random
+import signal
 import sys
 from collections import Counter
 
 import torch
 
-from tests.generator.programs import Features, generate
-from tests.generator.subjects import ACCEPTED, SUBJECTS, outcome
+from tests.generator.trials import run_or_fail, shrunk, trial_for
+from tests.generator.verdicts import Verdict
+
+SECONDS = 60
 
 
-def sample_for(seed):
-    """A quarter have gradients, a tenth subclasses, and one in twenty dynamic sizes."""
-    chance = random.Random(seed)
-    features = Features(seed % 4 == 0, chance.random() < 0.1, chance.random() < 0.05)
-    return generate(chance, features), chance.choice(("capture", "capture", *SUBJECTS))
+class TooSlow(BaseException):
+    pass
 
 
-def _outcome(seed):
-    sample, subject = sample_for(seed)
+def _give_up(*_):
+    raise TooSlow
+
+
+def _verdict(seed):
+    sample, subject = trial_for(seed)
+    signal.alarm(SECONDS)
     try:
-        return outcome(sample, subject)
-    except Exception as error:
-        return f"{subject}\ncrash: {error!r}\n{sample.source}"
+        if (verdict := run_or_fail(sample, subject)).kind == "failed":
+            sample = shrunk(sample, subject)
+            verdict = Verdict("failed", run_or_fail(sample, subject).detail)
+    except TooSlow:
+        verdict = Verdict("failed", f"It takes over {SECONDS} seconds.")
+    signal.alarm(0)
+    if verdict.kind == "failed":
+        print(f"=== seed {seed}, {subject}, sizes {sample.sizes}: {verdict.detail}\n{sample.source}", flush=True)
+        return Verdict("failed")
+    return verdict
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--step", type=int, default=1, help="4 from seed 0 gives gradients, 10 from seed 1 transforms")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    counts = Counter()
-    for seed in range(options.start, options.start + options.count):
-        found = _outcome(seed)
-        counts[found if found in ACCEPTED else "failed"] += 1
-        if found not in ACCEPTED:
-            print(f"=== seed {seed}: {found}", flush=True)
-    print(", ".join(f"{counts[kind]} {kind}" for kind in (*ACCEPTED, "failed")))
-    return int(counts["failed"] > 0)
+    signal.signal(signal.SIGALRM, _give_up)
+    counts = Counter(_verdict(options.start + index * options.step) for index in range(options.count))
+    for verdict, count in sorted(counts.items()):
+        print(f"{count:7} {': '.join(filter(None, verdict))}")
+    return int(Verdict("failed") in counts)
 
 
 if __name__ == "__main__":

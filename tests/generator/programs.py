@@ -5,51 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
 
-
-def ramp(*shape, dtype=torch.float32):
-    numbers = (torch.arange(torch.Size(shape).numel()) * 5 % 13 - 4).view(shape)
-    return torch.complex(numbers + 0.0, 1.0 - numbers) if dtype.is_complex else numbers.to(dtype, copy=True)
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(context, tensor):
-        return tensor * 2
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * 3
-
-
-class ScaleInPlace(Scale):
-    @staticmethod
-    def forward(context, tensor):
-        context.mark_dirty(tensor)
-        return tensor.mul_(2)
-
-
-@torch.library.custom_op("generator::fold", mutates_args=("target",))
-def fold(target: torch.Tensor, source: torch.Tensor) -> None:
-    target.add_(1)
-    target.add_(source.sum().real.to(target.dtype))
-
-
-NAMES = {
-    "torch": torch,
-    "ramp": ramp,
-    "TwoTensor": TwoTensor,
-    "Scale": Scale,
-    "ScaleInPlace": ScaleInPlace,
-    "fold": fold,
-}
+from tests.generator.names import NAMES
 
 
 class Features(NamedTuple):
     gradients: bool = False
     subclasses: bool = False
     dynamic: bool = False
+    live: bool = False
+    """Branches on values, seeding and generators, which only `functionalize` takes."""
 
 
 @dataclass
@@ -57,12 +22,24 @@ class Sample:
     source: str
     sizes: tuple[int, int]
     features: Features
+    rounds: bool = False
+    """Whether the last bits of a value may depend on strides."""
 
     def load(self):
-        """The function, and one that makes its arguments for two sizes."""
+        """`pools` makes memory for two sizes, `windows` takes the arguments from that, and `program` uses them."""
         names = dict(NAMES)
         exec(compile(self.source, "<generated>", "exec"), names)
-        return names["program"], names["inputs"]
+        return names["pools"], names["windows"], names["program"]
+
+
+def source_of(pools, windows, body):
+    """From the assignments to `pool0`, `pool1`..., those to `x0`, `x1`..., and the program's lines."""
+    made, given = (", ".join(line.partition(" = ")[0] for line in lines) for lines in (pools, windows))
+    return (
+        f"def pools(n, m):\n{_indented([*pools, f'return [{made}]'])}\n"
+        f"def windows({made}):\n{_indented([*windows, f'return [{given}]'])}\n"
+        f"def program({given}):\n{_indented(body)}"
+    )
 
 
 class Writer:
@@ -70,6 +47,8 @@ class Writer:
         self.random, self.features = random, features
         self.names = dict(NAMES)
         self.tensors = []
+        self.rounds = self.chance(0.35)
+        """A program either has operators whose last bits depend on strides, or views the bits of floats."""
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -96,30 +75,31 @@ class Writer:
     def inputs(self):
         sizes = self.pick(2, 3, 4, 6), self.pick(2, 3, 4, 5)
         self.names.update(n=sizes[0], m=sizes[1])
-        lines, pools = [], []
+        pools, windows = [], []
         for index in range(self.pick(1, 2, 2, 3)):
             if not pools or self.chance(0.55):
-                pools.append(f"pool{len(pools)}")
-                lines += self.pool(pools[-1])
-                self.run("\n".join(lines))
-            name, pool = f"x{index}", self.pick(*pools)
+                pools.append(self.pool(f"pool{len(pools)}"))
+                self.run(pools[-1])
+            name, pool = f"x{index}", f"pool{self.random.randrange(len(pools))}"
             statement = f"{name} = {self.window(pool)}"
-            lines.append(statement if self.run(statement) else f"{name} = {pool}")
-            self.run(lines[-1])
+            windows.append(statement if self.run(statement) else f"{name} = {pool}")
+            self.run(windows[-1])
             self.tensors.append(name)
-        return lines, sizes
+        return pools, windows, sizes
 
     def pool(self, name):
-        gradients, subclasses, _ = self.features
+        gradients, subclasses = self.features.gradients, self.features.subclasses
         # TwoTensor drops the conjugations in complex derivatives.
         others = ([] if gradients and subclasses else ["complex64"]) + ([] if gradients else ["int32", "int64"])
         dtype = self.pick(*["float32"] * 6, "float64", *others)
         made = f"ramp({self.pick('n, m', 'n, m', 'm, n', 'n, 2, m', 'n * m')}, dtype=torch.{dtype})"
+        if self.chance(0.06) and not subclasses:
+            made = f"ramp(2, n, 2, m, dtype=torch.{dtype}).contiguous(memory_format=torch.channels_last)"
         if subclasses and self.chance(0.7):
             made = f"TwoTensor({made}, {made} * 2)"
         if gradients and self.chance(0.8):
-            return [f"{name} = {made}.requires_grad_(){self.pick(' * 1', ' * 1', '')}"]
-        return [f"{name} = {made}"]
+            return f"{name} = {made}.requires_grad_(){self.pick(' * 1', ' * 1', '')}"
+        return f"{name} = {made}"
 
     def window(self, pool):
         plain = [pool] * 4 + [
@@ -134,15 +114,14 @@ class Writer:
         unusual += [] if self.features.gradients else [f"{pool}.detach()"]
         unusual += [] if self.features.subclasses else [f"{pool}.conj()"]
         exotic = [
-            f"{pool}.view(torch.int32)",
-            f"{pool}.view(torch.uint8)[..., 2:]",
-            f"torch.from_numpy({pool}.numpy()[1:])",
+            *([] if self.rounds else [f"{pool}.view(torch.int32)", f"{pool}.view(torch.uint8)[..., 2:]"]),
+            *([] if self.features.gradients else [f"torch.from_numpy({pool}.numpy()[1:])"]),
             f"{pool}[:1].expand_as({pool})",
             f"{pool}[:0]",
             f"{pool}.view(-1)[1]",
             f"{pool}.view(-1).unfold(0, 3, 2)",
         ]
-        restricted = self.features.subclasses or self.features.dynamic or self.features.gradients
+        restricted = self.features.subclasses or self.features.dynamic
         return self.pick(*plain, *unusual, *([] if restricted else exotic))
 
     # Expressions
@@ -182,11 +161,25 @@ class Writer:
             f".expand(2, *{name}.shape)",
             ".detach()",
         ]
-        unusual = [".real", ".imag", ".conj()", f".view(torch.{self.pick('int32', 'uint8', 'float32', 'int64')})"]
-        calls = [f"torch.view_as_real({name})", f"torch.view_as_complex({name})", f"torch._neg_view({name})"]
-        if self.features.subclasses or self.chance(0.8):
+        if self.features.subclasses or self.chance(0.75):
             return name + self.pick(*common)
-        return self.pick(*(name + text for text in unusual), *calls, self.strided(name, ""), self.strided(name, ""))
+        widths = (
+            ["float32"] * (tensor.dtype == torch.float32) if self.rounds else ["int32", "uint8", "float32", "int64"]
+        )
+        unusual = [
+            *(".real", ".imag", ".conj()", ".data", ".flatten()", ".mT", f".to({tensor.dtype})"),
+            *([f".view(torch.{self.pick(*widths)})"] * 2 if widths else []),
+            f".narrow({dim}, 1, 1)",
+            f".movedim({dim}, {other})",
+            ".contiguous(memory_format=torch.channels_last)",
+        ]
+        calls = [f"torch.view_as_real({name})", f"torch.view_as_complex({name})", f"F.dropout({name}, 0.5, False)"]
+        calls += [f"torch._neg_view({name})"] * self.may_negate(name)
+        return self.pick(*(name + text for text in unusual), *calls, *(self.strided(name, "") for _ in range(4)))
+
+    def may_negate(self, name):
+        """The sign that negation gives a complex zero depends on strides."""
+        return self.rounds or not self.names[name].is_complex()
 
     def strided(self, name, suffix):
         rank = self.pick(1, 2, 2)
@@ -200,7 +193,47 @@ class Writer:
         name = self.pick(*fitting)
         return self.pick("2", "-1", name, name, f"({name} + 1)", f"{self.tensor()}.sum()")
 
+    def like(self, name, shape=None):
+        """A tensor of this one's dtype and shape, for a kernel that takes its operands to be contiguous."""
+        tensor = self.names[name]
+        wanted = (tensor.dtype, shape or tensor.shape, True)
+        others = {other: self.names[other] for other in self.tensors}
+        fitting = [other for other, found in others.items() if (found.dtype, found.shape, _is_plain(found)) == wanted]
+        return self.pick(*fitting, *fitting, f"torch.ones({list(wanted[1])}, dtype={tensor.dtype})")
+
+    def unusual_value(self, name):
+        tensor, features = self.names[name], self.features
+        options = [
+            f"checkpoint(block, {name}, use_reentrant=False)",
+            f"checkpoint(F.dropout, {name}, use_reentrant=False)",
+            f"Product.apply({name}, {self.like(name)})",
+            f"F.dropout({name})",
+            f"{name}.relu()",
+            f"torch.where({name}.real > 0, {name}, {self.operand(name)})",
+            f"{name}.double()",
+            f"{name}.clone(memory_format=torch.channels_last)",
+            f"{name}[torch.tensor([0, 0])]",
+        ]
+        if not features.subclasses:
+            options.append(f"spread([{name}, {self.tensor()}], {self.pick(None, name, self.tensor())})")
+        if features.live:
+            options.append(f"torch.randint(9, {name}.shape, generator=torch.Generator().manual_seed(1)) + {name}")
+        if _is_plain(tensor) and not (features.dynamic or tensor.requires_grad):
+            options.append(f"unscale({name})")
+        if self.rounds and tensor.dim() > 1 and tensor.numel() and not (features.dynamic or features.subclasses):
+            mean, variance = (self.like(name, tensor.shape[1:2]) for _ in range(2))
+            options += [
+                f"F.batch_norm({name}, {mean}, {variance}, training=True, eps=1.0)",
+                f"F.instance_norm({name}, {mean}, {variance}, eps=1.0)",
+                f"F.embedding(torch.tensor([0]), {name}, max_norm=2.0)",
+                f"F.rrelu({name}, training=True, inplace={self.pick(True, False)})",
+                f"torch.autocast('cpu')(torch.matmul)({name}.sign(), {name}.mT.sign())",
+            ]
+        return self.pick(*options)
+
     def value(self, name):
+        if self.chance(0.2):
+            return self.unusual_value(name)
         return self.pick(
             f"{name} + {self.operand(name)}",
             f"{name} * {self.operand(name)}",
@@ -228,7 +261,7 @@ class Writer:
             f"{name}[{self.subscript(name)}] += 1",
             f"{name}.fill_(7)",
             f"{name}.zero_()",
-            f"{name}.neg_()",
+            *[f"{name}.neg_()"] * self.may_negate(name),
             f"{name}.clamp_(-1, 3)",
             f"for i in range({name}.shape[0]): {name}[i] = {name}[i - 1] + 1",
             f"for i in range({name}.shape[-1]): {name}[..., i].mul_(i)",
@@ -252,10 +285,27 @@ class Writer:
             f"ScaleInPlace.apply({name})",
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]
-        statement = self.pick(*(common if self.chance(0.75) else unusual))
+        statement = self.pick(*(common if self.chance(0.7) else unusual + self.rare_writes(name, operand)))
         if self.chance(0.15 if self.features.gradients else 0.03):
-            return f"with torch.no_grad():\n    {statement}"
+            return f"with torch.{self.pick('no_grad', 'no_grad', 'inference_mode')}():\n    {statement}"
         return statement
+
+    def rare_writes(self, name, operand):
+        tensor, features = self.names[name], self.features
+        options = [
+            f"{name}.relu_()",
+            f"{name}.addcmul_({name}, {self.like(name)})",
+            f"if {name}.numel(): {name}.index_add_(0, torch.tensor([0]), {name}[:1] * 2)",
+            f"if {name}.numel(): {name}.index_put_((torch.tensor([0, 0]),), {name}[0] * 1, accumulate=True)",
+            f"F.dropout({name}, inplace=True)",
+            "torch.rand(3)",
+        ]
+        if _is_plain(tensor) and tensor.is_floating_point() and not (features.dynamic or tensor.requires_grad):
+            step = self.pick("fused_sgd", "fused_adam" if self.rounds else "fused_sgd")
+            options.append(f"{step}({name}, {self.like(name)}.detach() + 1, {self.like(name)}.detach() * 1)")
+        if features.live:
+            options += [f"if {self.tensor()}.sum().real > 0: {name}.add_({operand})"] * 4 + ["torch.manual_seed(3)"]
+        return options
 
     def metadata(self, name):
         other = self.tensor()
@@ -267,18 +317,20 @@ class Writer:
             f"{name}.data = {other}",
             f"torch.neg({other}.clone(), out={name}.resize_(0))",
         ]
-        return self.pick(*reshaping, *([] if self.features.dynamic else moving))
+        return self.pick(*reshaping, *([] if self.features.dynamic or self.features.gradients else moving))
 
     def statement(self):
         name, new = self.tensor(), f"t{len(self.tensors)}"
         kind = self.random.random()
         if kind < 0.55:
             return f"{new} = {self.view(name) if kind < 0.4 else self.value(name)}", new
-        if kind < 0.57 and self.features.gradients:
-            return f"if not {name}.is_leaf: {name}.register_hook(lambda gradient: gradient * 2)", None
-        # For a subclass, which a stand-in is, autograd replays a view without the changes to its metadata.
-        fixed = self.features.subclasses or self.features.gradients
-        return (self.metadata(name) if kind > 0.95 and not fixed else self.write(name)), None
+        if kind < 0.6 and self.features.gradients:
+            return f"hook({name})", None
+        return (self.metadata(name) if kind > 0.95 and not self.features.subclasses else self.write(name)), None
+
+
+def _is_plain(tensor):
+    return type(tensor) is torch.Tensor and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _broadcasts(shape, target):
@@ -292,8 +344,8 @@ def _indented(lines):
 def generate(random, features):
     """Now and then the last statement is one that eager rejects."""
     writer = Writer(random, features)
-    inputs, sizes = writer.inputs()
-    arguments, body = ", ".join(writer.tensors), []
+    pools, windows, sizes = writer.inputs()
+    body = []
     for _ in range(random.randint(2, 14)):
         statement, new = writer.statement()
         if writer.run(statement):
@@ -303,10 +355,6 @@ def generate(random, features):
             body.append(statement)
             break
         else:
-            writer.run("\n".join(inputs + body))  # The statement may have failed halfway.
+            writer.run("\n".join(pools + windows + body))  # The statement may have failed halfway.
     results = ", ".join(writer.tensor() + writer.pick("", "", " * 1") for _ in range(random.randint(1, 3)))
-    source = (
-        f"def inputs(n, m):\n{_indented([*inputs, f'return ({arguments},)'])}\n"
-        f"def program({arguments}):\n{_indented([*body, f'return {results}'])}"
-    )
-    return Sample(source, sizes, features)
+    return Sample(source_of(pools, windows, [*body, f"return {results}"]), sizes, features, writer.rounds)

@@ -1,38 +1,39 @@
-"""Runs a generated program through one of torchpure's interfaces, and compares it with eager."""
+"""Runs a generated program through one of torchpure's interfaces, and compares all that a caller can observe."""
 
-import warnings
+from functools import partial
 
 import torch
 from torch.export import Dim
 
 import torchpure
 from tests.conformance.judge import StrictBackEnd, require_pure
+from tests.generator.verdicts import SAME, Verdict, of_report
 from torchpure.ir.verifier import verify
 
-SUBJECTS = ("capture", "strideless", "functionalize", "export")
 OTHER_SIZES = ((5, 3), (4, 7), (1, 3), (3, 1), (0, 2))
-# What torchpure may refuse, in the words of its errors. The docs list each.
-REFUSALS = (
-    "cannot state that",
-    "puts a hook on an argument whose memory it also writes",
-    "hooks a tensor after a write under no_grad",
-    "hooked view is both the target and an operand",
-    "share memory that the program writes",
-    "conjugate or negative bit",
-    "a forward and a backward graph cannot",
-    "reads elements outside its operand",
-    "writes windows that overlap each other",
-)
-ACCEPTED = ("same", "refused", "known")
-STALE_PIECE = "its base or another view of its base has been modified"
+OTHER_VERSIONS = (".set_(", ".data = ", "fused_", "unscale")
+"""A program's `set_` moves no version. Eager's fused kernels write without moving one, and a program's do move it."""
 
 
-class Refused(BaseException):
+class Guarded(BaseException):
     """Passes through `check`, which would take an exception for a difference."""
 
 
-def _captured(function, args, subject, dynamic_shapes):
-    views = subject != "strideless"
+class WithState(torch.nn.Module):
+    """Holds a function's last arguments as buffers and parameters."""
+
+    def __init__(self, function, state):
+        super().__init__()
+        self.function, self.names = function, [f"state{index}" for index in range(len(state))]
+        for name, tensor in zip(self.names, state):
+            self.register_buffer(name, tensor)
+
+    def forward(self, *args):
+        return self.function(*args, *(getattr(self, name) for name in self.names))
+
+
+def captured(function, args, views=True, dynamic_shapes=None):
+    """Without views, the graph runs on a back end that forgets strides."""
     remove = "mutations" if views else "mutations_and_views"
     program = torchpure.capture(function, args, dynamic_shapes=dynamic_shapes, remove=remove)
     verify(program.stages.graph, views=views)
@@ -43,66 +44,123 @@ def _captured(function, args, subject, dynamic_shapes):
 def _exported(function, args):
     program = torchpure.export(function, args)
     program.validate()
-    return torch.no_grad()(program.module())
+    return program.module()
 
 
-def _is_known(report, sample):
-    """The known differences in docs/semantics.md. In none of them do both sides give a value."""
-    eager, ours = str(report.eager_error), str(report.candidate_error)
-    if (STALE_PIECE in eager and report.candidate_error is None) or (
-        STALE_PIECE in ours and report.eager_error is None
-    ):
-        return True
-    if "single memory location" in ours and report.eager_error is not None:
-        return True  # The statement has two faults, and eager names the other.
-    if sample.features.dynamic and isinstance(report.candidate_error, torchpure.GuardError) and "got 1" in ours:
-        return True
-    if "from_numpy" in sample.source and "single memory location" in ours:
-        return True
-    if "resize_" in sample.source and "out of bounds for storage" in ours:
-        return True
-    return all("eager gives a history that autograd refuses" in item.detail for item in report.differences[:1]) and all(
-        item.kind == "gradient" for item in report.differences
-    )
+def _with_versions(function):
+    """Also returns which arguments' version counters have moved."""
+
+    def run(*args):
+        before = [tensor._version for tensor in args]
+        result = function(*args)
+        return result, [tensor._version != version for tensor, version in zip(args, before)]
+
+    return run
 
 
-def outcome(sample, subject):
-    """ "same", "refused", "known", or else what differs from eager."""
-    function, inputs = sample.load()
-    example = inputs(*sample.sizes)
-    dynamic = sample.features.dynamic and subject in ("capture", "strideless")
-    dynamic_shapes = [dict.fromkeys(range(tensor.dim()), Dim.AUTO) for tensor in example] if dynamic else None
+def _compare(sample, function, args, candidate, ignore=(), versions=True):
+    if versions and not (sample.features.subclasses or any(text in sample.source for text in OTHER_VERSIONS)):
+        function, candidate = _with_versions(function), _with_versions(candidate)
+    tolerance = {"rtol": 1e-3, "atol": 1e-3} if sample.rounds else {}
+    return torchpure.check(function, args, candidate=candidate, ignore=ignore, **tolerance)
+
+
+def _call(sample, state=0):
+    """The function and its arguments. So many of the last ones become state."""
+    pools, windows, function = sample.load()
+    args = windows(*pools(*sample.sizes))
+    cut = max(len(args) - state, 0)
+    return WithState(function, args[cut:]) if state else function, args[:cut]
+
+
+def _guarded(program, *args):
+    try:
+        return program(*args)
+    except torchpure.GuardError as error:
+        raise Guarded(error) from error
+
+
+def capture(sample, views=True, state=0):
+    function, args = _call(sample, state)
+    dynamic = sample.features.dynamic and not state
+    shapes = [dict.fromkeys(range(tensor.dim()), Dim.AUTO) for tensor in args] if dynamic else None
     kept = []
 
-    def candidate(*args):
-        if subject == "functionalize":
-            return torchpure.functionalize(function)(*args)
-        if subject == "export":
-            return _exported(function, args)(*args)
-        if not kept:
-            kept.append(_captured(function, args, subject, dynamic_shapes))
-            return kept[0](*args)
-        try:
-            return kept[0](*args)
-        except torchpure.GuardError as error:
-            raise Refused from error
+    def first(*args):
+        kept.append(captured(function, args, views, shapes))
+        return kept[0](*args)
 
-    ignore = ("aliasing", "strides", "gradient") if subject == "export" else ()
-    for sizes in (sample.sizes, *(OTHER_SIZES if dynamic else ())):
+    verdict = of_report(_compare(sample, function, args, first), sample)
+    pools, windows, _ = sample.load()
+    for sizes in OTHER_SIZES if dynamic and kept else ():
         try:
-            args = inputs(*sizes)
+            args = windows(*pools(*sizes))
         except (IndexError, RuntimeError):
             continue
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                report = torchpure.check(function, args, candidate=candidate, ignore=ignore)
-        except Refused:
+            if verdict is SAME:
+                verdict = of_report(_compare(sample, function, args, partial(_guarded, kept[0])), sample)
+                verdict = (
+                    Verdict("failed", f"At sizes {sizes}: {verdict.detail}") if verdict.kind == "failed" else verdict
+                )
+        except Guarded:
             continue
-        if not report.ok:
-            if any(refusal in str(report) or refusal in str(report.candidate_error) for refusal in REFUSALS):
-                return "refused"
-            return "known" if _is_known(report, sample) else f"{subject} at sizes {sizes}: {report}\n{sample.source}"
-        if not kept:
-            break
-    return "same"
+    return verdict
+
+
+def functionalize(sample, state=0, times=1):
+    function, args = _call(sample, state)
+    candidate = function
+    for _ in range(times):
+        candidate = torchpure.functionalize(candidate)
+    return of_report(_compare(sample, function, args, candidate), sample)
+
+
+def other_sharing(sample, captured_apart):
+    """A call whose arguments share other memory than the example's matches eager, or is refused for a write."""
+    pools, windows, function = sample.load()
+    shared = windows(*pools(*sample.sizes))
+    apart = [windows(*pools(*sample.sizes))[index] for index in range(len(shared))]
+    example, args = (apart, shared) if captured_apart else (shared, apart)
+    try:
+        program = captured(function, example)
+    except Exception:
+        return capture(sample)
+    try:
+        return of_report(_compare(sample, function, args, partial(_guarded, program)), sample)
+    except Guarded as error:
+        changes = program.stages.lowered.writes or program.stages.trace.rebound or program.stages.recording.identical
+        return Verdict("declined", "other sharing") if changes else Verdict("failed", f"A needless {error!r}")
+
+
+def export(sample, state=0):
+    """An exported program has values only. Its backward pass is right, or raises."""
+    function, args = _call(sample, state)
+
+    def candidate(*args, gradients=False):
+        with torch.set_grad_enabled(gradients):
+            module = _exported(function, args)
+            return module(*args)
+
+    ignore = ("aliasing", "strides", "gradient")
+    verdict = of_report(_compare(sample, function, args, candidate, ignore, versions=False), sample)
+    if verdict is not SAME or not sample.features.gradients or state:
+        return verdict
+    report = _compare(sample, function, args, partial(candidate, gradients=True), ignore[:2], versions=False)
+    wrong = [str(item) for item in report.differences if item.name.startswith("the gradient of")]
+    return Verdict("failed", "\n".join(wrong)) if wrong else SAME
+
+
+SUBJECTS = {
+    "capture": capture,
+    "strideless": partial(capture, views=False),
+    "functionalize": functionalize,
+    "export": export,
+    "capture with state": partial(capture, state=1),
+    "strideless with state": partial(capture, views=False, state=2),
+    "functionalize with state": partial(functionalize, state=2),
+    "export of state": partial(export, state=3),
+    "functionalize twice": partial(functionalize, times=2),
+    "captured apart": partial(other_sharing, captured_apart=True),
+    "called apart": partial(other_sharing, captured_apart=False),
+}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._functorch import autograd_function
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
@@ -33,6 +34,8 @@ transforms_are_active = _C._are_functorch_transforms_active
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_batched = _functorch.is_batchedtensor
 outlived_its_transform = _C._functorch.is_dead_tensor_wrapper
+custom_function_call = autograd_function.custom_function_call
+"""Takes a custom Function down through the transforms, to its own `apply`."""
 set_grad_enabled = _C._set_grad_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
 count_function_modes = _C._len_torch_function_stack

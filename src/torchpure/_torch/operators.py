@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 
@@ -35,6 +36,11 @@ def is_composite(op: OpOverload) -> bool:
 
 def has_autocast_rule(op: OpOverload, device: torch.device) -> bool:
     return device.type in ("cpu", "cuda") and _has_kernel(op, f"Autocast{device.type.upper()}")
+
+
+def has_own_derivative(op: OpOverload) -> bool:
+    """Of an operator that writes. `torch.library.custom_op` gives those an autograd kernel that only raises."""
+    return op.name() not in OPDEFS and any(_has_kernel(op, f"Autograd{key}") for key in ("", "CPU", "CUDA"))
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any, symbolic: bool) -> Any:

@@ -18,6 +18,7 @@ set_neg = _C._set_neg
 set_data = _C.TensorBase.data.__set__
 get_data = _C._autograd._get_data_attr
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
+swap_contents = _C._swap_tensor_impl
 no_subclass_functions = _C.DisableTorchFunctionSubclass
 # What a function mode is given when code reads these of a tensor.
 get_base, get_version, is_view = _C.TensorBase._base.__get__, _C.TensorBase._version.__get__, torch.Tensor._is_view
@@ -95,13 +96,21 @@ def has_own_functions(kind: type) -> bool:
     return kind is not torch.Tensor and kind.__torch_function__ is not disabled_torch_function  # type: ignore[attr-defined]
 
 
+def can_become_view(tensor: torch.Tensor) -> bool:
+    """False if that would hide an error of autograd's, or if no gradient can ever pass."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or torch.is_inference_mode_enabled():
+        return False
+    restricted = tensor._is_view() and _C._autograd._get_creation_meta(tensor) != _C._autograd.CreationMeta.DEFAULT
+    return not (restricted or tensor.is_inference() or (tensor.requires_grad and base_of(tensor).is_leaf))
+
+
 def become(tensor: Any, other: Any) -> bool:
     """Turns one Python object into another tensor, which it consumes. False if C++ still holds either."""
     if tensor._use_count() != 1 or other._use_count() != 1:
         return False
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-    _C._swap_tensor_impl(tensor, other)
+    swap_contents(tensor, other)
     return True
 
 

@@ -52,6 +52,10 @@ class OverlapGuard:
             if access.around or access.handle.storage.facts.offset_matters
         ]
         """Inputs whose place in their storage is part of the program."""
+        hooked = (
+            index for index, access in enumerate(accesses) if access.handle.storage.facts.hooked.get(access.handle)
+        )
+        self.hooked_bases = list(hooked) if self.written else []
         self._last: tuple[Reaches | None, list[int], bool] = None, [], True
         """The last addresses that passed only on a closer look, and the answer."""
 
@@ -189,6 +193,9 @@ class OverlapGuard:
                     raise GuardError(
                         f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}"
                     )
+        for index in self.hooked_bases:
+            if tensors.base_of(parts[index]) is not parts[index]:
+                raise mismatch(self.names[index], "a tensor that is no view, since the program hooks it", "a view")
         for index in self.written:
             tensor = parts[index]
             tracked = self.accesses[index].handle.storage.facts.tracked_write

@@ -152,9 +152,9 @@ class Plan:
 
     def _new_contents(self, given: Value, handle: Handle) -> Value:
         value = self.outputs.of(handle)
-        if value.differentiable:
+        if value.differentiable or handle.storage.facts.tracked_write:
             return self.lowering.with_failing_gradient(value)
-        if given.differentiable and not handle.storage.facts.tracked_write:
+        if given.differentiable:
             # Eager keeps the old history, which `copy_` would cut. `aten.copy` has no derivative, so backward raises.
             value = self.builder.call(aten.copy.default, given, value)
         return value

@@ -63,7 +63,7 @@ class LiveRecorder(Recorder):
         self.outside = replace(now, function_modes=now.without_users_modes())
         """The user's function modes act as the program is recorded, and not again."""
         self.outer_listener = patches.current_listener()
-        self.transformed = is_under_transform()
+        self.transformed, self.under_layers = is_under_transform(), transforms_are_active()
         if not self.transformed:
             self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False

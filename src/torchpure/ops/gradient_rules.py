@@ -15,6 +15,7 @@ from torchpure._torch import patches
 from torchpure._torch.dispatch import transforms_are_active
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
+from torchpure.layout.layout import Layout
 
 aten = torch.ops.aten
 
@@ -63,9 +64,40 @@ def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
     return grafted
 
 
+class _NoDerivative(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, name: str, *sources: Tensor) -> Tensor:
+        return with_own_version(value)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.operator = inputs[1]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise RuntimeError(f"{context.operator} writes its arguments, so it has no derivative.")
+
+
+def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> Tensor:
+    """The value, with a history through which a backward pass fails."""
+    result: Tensor = _NoDerivative.apply(value, name, *sources)  # type: ignore[no-untyped-call]
+    return result
+
+
 def overwrite(new: Tensor, old: Tensor) -> Tensor:
     """The new value, and a gradient of zero for the old one, as `copy_` gives."""
     return torch.where(torch.ones((), dtype=torch.bool, device=new.device), new, old)
+
+
+def once_each(value: Tensor, window: Tensor) -> Tensor:
+    """For a copy into a window that shows some element twice. Autograd would give both the element's gradient."""
+    if not value.requires_grad or not (layout := Layout.of(window)).overlaps_itself:
+        return value
+    numbers = torch.arange(window.numel(), device=layout.device).view(layout.shape)
+    owners = numbers.new_empty_strided(layout.shape, layout.strides).copy_(numbers)
+    return torch.where(owners == numbers, value, without_gradient(value))
 
 
 def with_gradients_of(values: list[Tensor], carriers: list[Tensor]) -> list[Tensor]:

@@ -66,9 +66,13 @@ def grow(tensor: Tensor, size: Size) -> None:
         tensor.as_strided([0], [1], 0).resize_(-(-size // tensor.dtype.itemsize))
 
 
-def restride(tensor: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift: Size) -> None:
+def change_metadata(op: Any, tensor: Tensor, /, *args: Any) -> None:
     with torch.set_grad_enabled(torch.is_grad_enabled() and not tensors.base_of(tensor).is_leaf):
-        tensor.as_strided_(shape, strides, tensor.storage_offset() + shift)
+        op(tensor, *args)
+
+
+def restride(tensor: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift: Size) -> None:
+    change_metadata(Tensor.as_strided_, tensor, shape, strides, tensor.storage_offset() + shift)
 
 
 def rehome(tensor: Tensor, memory: Tensor) -> None:

@@ -18,6 +18,7 @@ from torchpure._torch.symbols import Size
 from torchpure.ir.graph import Value, items_in
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import facts_of
+from torchpure.ops.gradient_rules import once_each
 
 _NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -111,17 +112,20 @@ def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]
             memories[memory] = operand.new_empty((sizes[memory] // widest + 1) * widest // layout.dtype.itemsize)
         once = layout.without_repeats
         part = operand[tuple(slice(size) for size in once.shape)] if layout.repeated_dims else operand
-        _window(memories[memory], once, start).copy_(part)
-        views.append(partial(_window, memories[memory], layout, start))
+        # The copies share memory but no history, so that each operand gets the gradient of its own part in the call.
+        flat = _flat_like(memories[memory], layout).detach()
+        first = start // layout.dtype.itemsize
+        window = flat.as_strided(once.shape, once.strides, first)
+        window.copy_(once_each(part, window))
+        views.append(partial(flat.as_strided, layout.shape, layout.strides, first))
     # Autograd takes a view for a leaf if its base got a history only later.
     return [view() for view in views]
 
 
-def _window(memory: torch.Tensor, layout: Layout, start: Size) -> torch.Tensor:
+def _flat_like(memory: torch.Tensor, layout: Layout) -> torch.Tensor:
     flat = memory if memory.dtype == layout.dtype else memory.view(layout.dtype)
     flat = flat.conj() if layout.conjugate else flat
-    flat = torch.ops.aten._neg_view(flat) if layout.negative else flat
-    return flat.as_strided(layout.shape, layout.strides, start // layout.dtype.itemsize)
+    return torch.ops.aten._neg_view(flat) if layout.negative else flat
 
 
 def _no_gradient(context: Any, *gradients: Any) -> Any:

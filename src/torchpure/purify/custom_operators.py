@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchpure._torch import operators
@@ -53,7 +54,7 @@ def lower(lowering: Lowering, call: Call) -> None:
     kwargs["_all_bases"] = bases = [_base(lowering, memory, call) for memory in memories]
     like = (*(call.result or [None]), *bases)
     result = builder.append(operators.auto_functionalized(), (call.op,), kwargs, like, effect=True)
-    lowering.define(call.result, result[: len(call.result)])
+    lowering.define(call.result, map_variables(result[: len(call.result)], partial(lowering.without_derivative, call)))
     for memory, value in zip(memories, result[-len(bases) :]):
         lowering.write_whole(memory, builder.permute(value, inverse_permutation(memory.window.layout.order)))
 

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch.symbols import SYMBOLIC, key_of
-from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables
-from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules, handover
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.sharing import Access
@@ -45,7 +43,7 @@ def written_targets(access: Access) -> list[Handle]:
         while step is not None and step not in access.outside:
             step = step.parent
         target = access.handle if step is None else handle
-        targets[target.layout, key_of(target.offset)] = target
+        targets[target.layout, key_of(target.offset), target.family] = target
     return list(targets.values())
 
 
@@ -214,11 +212,6 @@ class _Epilogue:
     def write_back(self, write: WriteBack) -> None:
         noted, layout = write.target.storage.facts, write.target.layout
         target, value = self.replay(write.target), self.receive(write.output)
-        differentiated = self.lowering.gradients and self.lowering.graph.outputs[write.output].differentiable
-        if differentiated and _is_tracked(write) and layout.without_repeats.overlaps_itself:
-            cause = "The program writes windows that overlap each other back to an argument, and needs their gradient."
-            origin = self.trace.nodes[noted.first_write].origin
-            raise CaptureError(f"{located(cause, origin)}\nPass their base, and take the windows inside.")
         for dim in layout.repeated_dims:
             once = Value(layout.without_repeats)
             target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))
@@ -230,6 +223,17 @@ class _Epilogue:
             self.step(_write_with_history, target, value)
         else:
             self.step(aten.copy_.default, target, value)
+
+    def reshape_in_place(self, given: Value, old: Handle, new: Handle) -> None:
+        """By the program's own calls where they do not name strides, which mean nothing under `vmap`."""
+        calls, step, reshaped = [], new, new.storage.facts.reshaped
+        while step.view is not None and reshaped.get(step, aten.as_strided_.default) is not aten.as_strided_.default:
+            calls.append((reshaped[step], *step.view.args[1:]))
+            step = step.view.args[0]
+        if step is not old:
+            self.step(handover.restride, given, new.layout.shape, new.layout.strides, new.offset - old.offset)
+        for op, *args in reversed(calls) if step is old else ():
+            self.step(handover.change_metadata, op, given, *args)
 
     def build(self, results: Sequence[Any]) -> Lowered:
         for handle, given in zip(self.trace.inputs, self.given):
@@ -248,6 +252,9 @@ class _Epilogue:
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=_is_tracked):
             self.write_back(write)
+        for handle, given in zip(self.trace.inputs, self.given):
+            if any(new.family.versioned for new in handle.storage.facts.reshaped):
+                self.step(gradient_rules.expire, [given])
         returned = [
             self.result(item) if isinstance(item, Handle) else self.receive(position)
             for item, position in zip(results, self.result_outputs)
@@ -262,7 +269,7 @@ class _Epilogue:
         ]
         for given, old, new, value in moves:
             if value is None:
-                self.step(handover.restride, given, new.layout.shape, new.layout.strides, new.offset - old.offset)
+                self.reshape_in_place(given, old, new)
             else:
                 self.step(handover.rehome, given, value)
         if self.trace.makes_leaves and not self.lowering.gradients:
@@ -282,7 +289,7 @@ def _is_tracked(write: WriteBack) -> bool:
 def _write_with_history(target: torch.Tensor, value: torch.Tensor) -> None:
     # Until its history is read, a view passes for a leaf if its base has just got one.
     _ = target.grad_fn
-    target.copy_(value)
+    target.copy_(gradient_rules.once_each(value, target))
 
 
 def _views_before_writes(lowering: Lowering) -> set[Handle]:

@@ -13,9 +13,10 @@ from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
+from torchpure.purify.edges import Edges
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
-from torchpure.purify.memory import Memory, holds
+from torchpure.purify.memory import Memory
 from torchpure.purify.sharing import Access
 from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace, is_differentiable
 
@@ -33,18 +34,26 @@ class GradientLowering(Lowering):
         super().__init__(trace, accesses)
         self.wanted = wanted
         self.arounds = {access.around for access in accesses if access.around}
-        self.fresh_windows: dict[Storage, set[Handle]] = {}
-        """Results of `as_strided` whose memory has not been written since."""
-        self.hooked: set[Handle] = set()
-        self.grafted: set[object] = set()
-        """Families whose last write was one that autograd does not see."""
+        self.edges = Edges(self)
+        self.tangents = True
+        """Whether forward mode sees the present call."""
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
 
     def for_body(self) -> Self:
         inner = super().for_body()
-        inner.doomed = []
+        inner.doomed, inner.edges = [], Edges(inner)
         return inner
+
+    def lower(self, call: Call) -> None:
+        self.tangents = call.tangents
+        super().lower(self.edges.with_targets_on_base(call) if call.written and call.tracked else call)
+        self.tangents = True
+        self.edges.note(call)
+
+    def tells_views_apart(self, handle: Handle) -> bool:
+        memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
+        return memory is not None and self.edges.show_in(memory)
 
     def new_input(self, index: int, handle: Handle) -> Value:
         value = Value(handle.layout)
@@ -57,8 +66,20 @@ class GradientLowering(Lowering):
         return super().needs_memory(storage) or storage.facts.regraded
 
     def add_memory(self, members: list[Handle]) -> None:
-        memory = Memory(members, distinct=self.trace.has_hooks)
+        handles = [member for member in members if self.values[member].differentiable]
+        handles += [handle for member in members for handle in member.storage.facts.written]
+        dtypes = [handle.layout.dtype for handle in handles if is_differentiable(handle.layout.dtype)]
+        memory = Memory(members, dtypes[0].to_real() if dtypes else None)
         self.memories.update((member.storage, memory) for member in members)
+
+    def _check_dtype(self, memory: Memory, handle: Handle, value: Value) -> None:
+        if value.differentiable and handle.layout.dtype.to_real() != memory.root.dtype.to_real():
+            cause = f"Gradients flow through one memory both as {memory.root.dtype} and as {handle.layout.dtype}."
+            self.give_up(value, cause, "Give each dtype memory of its own.")
+
+    def give_up(self, value: Value, cause: str, remedy: str) -> None:
+        """The value's gradient cannot be had."""
+        raise CaptureError(f"{located(cause, self.builder.origin)}\n{remedy}")
 
     def log_of(self, memory: Memory) -> Log:
         if not memory.logs:
@@ -69,6 +90,8 @@ class GradientLowering(Lowering):
             families = {m.family: None for m in memory.members if self.values[m].differentiable}
             for family in families or [memory.members[-1].family]:
                 own = [member for member in memory.members if member.family is family]
+                for member in own:
+                    self._check_dtype(memory, member, self.values[member])
                 values = {m: self.values[m] if m in own else self.detach(self.values[m]) for m in memory.members}
                 memory.logs[family] = memory.first_log(self.builder, values, own)
                 memory.logs[family].flush()  # Elements outside the members have a history too, with no gradient.
@@ -86,6 +109,8 @@ class GradientLowering(Lowering):
             return self.values[handle]
         first = self.log_of(memory)
         if handle.family in memory.logs:
+            if self.edges.show_in(memory):
+                return self.edges.read(memory, handle)
             return memory.read(memory.logs[handle.family], handle)
         return self._as_seen_by(handle.family, memory.read(first, handle), len(memory.members) > 1)
 
@@ -94,22 +119,19 @@ class GradientLowering(Lowering):
 
     def write(self, handle: Handle, value: Value, tracked: bool) -> None:
         memory, family = self.memories[handle.storage], handle.family
-        for member in memory.members if self.fresh_windows else ():
-            self.fresh_windows.pop(member.storage, None)
-        self.open_log(memory, family) if tracked and value.differentiable else self.log_of(memory)
+        if tracked and value.differentiable:
+            self.open_log(memory, family)
+            self._check_dtype(memory, handle, value)
+        self.log_of(memory)
         for owner, log in memory.logs.items():
             if tracked and owner is family:
                 memory.write(log, handle, value)
-                self.grafted.discard(family)
             else:
                 old = log.read(memory.root) if log.differentiable else None
-                same_tangent = owner is family or not family.detached
+                same_tangent = self.tangents and (owner is family or not family.detached)
                 memory.write(log, handle, self.without_gradient(value) if same_tangent else self.detach(value))
                 if old is not None:
                     log.replace(self.graft(log.read(memory.root), old, same_tangent))
-                    self.grafted.add(owner)
-            if self.trace.has_hooks:
-                log.replace(log.read(memory.root))  # A hook on the base must see every later use of a view.
 
     def write_whole(self, memory: Memory, value: Value) -> None:
         for log in memory.logs.values():
@@ -134,43 +156,12 @@ class GradientLowering(Lowering):
     def operand(self, call: Call, handle: Handle) -> Value:
         value = self.read(handle)
         if not call.tracked:
-            return self.without_gradient(value)
-        is_source = handle not in call.written or variables_in([call.args]).count(handle) > 1
-        if self.hooked and handle in call.written and handle.parent is not None:
-            if is_source and handle in self.hooked:
-                cause = "A hooked view is both the target and an operand of a write, and that gradient cannot be had."
-                raise CaptureError(f"{located(cause, call.origin)}\nClone the operand.")
-            value = self._past_hooks(handle, value)
+            return self.without_gradient(value) if call.tangents else self.detach(value)
         is_view = bool(call.results) and call.results[0].view is call
-        if value.differentiable and is_source:
-            self._check_window(call, handle)
         if is_view or handle in call.written or not self._overwritten(handle, self.position):
             return value
         self.doomed.append(self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable))
         return self.doomed[-1]
-
-    def _past_hooks(self, handle: Handle, value: Value) -> Value:
-        """Eager joins a write through a view to the base's history, so hooks on the view do not see it."""
-        memory = self.memories[handle.storage]
-        if (log := memory.logs.get(handle.family)) is None:
-            return value
-        return memory.read(Log(self.builder, memory.root, log.read(memory.root)), handle)
-
-    def _check_window(self, call: Call, handle: Handle) -> None:
-        """Until a write, eager drops the gradient of the elements that `as_strided` reads outside its operand."""
-        if not isinstance(handle, Handle) or not handle.storage.facts.windows:
-            return
-        members = self.memories[handle.storage].members
-        unwritten_input = handle.storage.space is not None and not any(m.storage.facts.written for m in members)
-        step = handle
-        while (parent := step.parent) is not None:
-            if step in self.fresh_windows.get(handle.storage, ()) and not holds(parent.window, step.window):
-                if not (unwritten_input and parent is handle.storage.origin):
-                    cause = (
-                        "`as_strided` reads elements outside its operand, and eager's gradient for those cannot be had."
-                    )
-                    raise CaptureError(f"{located(cause, call.origin)}\nCall it on the base, or under no_grad.")
-            step = parent
 
     def _overwritten(self, handle: Handle, since: int) -> bool:
         memory = self.memories.get(handle.storage) if isinstance(handle, Handle) else None
@@ -200,10 +191,15 @@ class GradientLowering(Lowering):
             return result
         return self.rule(gradient_rules.with_own_version, value) if value.differentiable else value
 
+    def without_derivative(self, call: Call, value: Value) -> Value:
+        sources = [self.read(handle) for handle in call.operands] if call.tracked else []
+        sources = [source for source in sources if source.differentiable]
+        if not (sources and is_differentiable(value.layout.dtype)):
+            return value
+        return self.rule(gradient_rules.without_derivative, value, str(call.op), sources)
+
     def lower_view(self, call: Call) -> None:
         parent = call.args[0]
-        if call.op is aten.as_strided.default:
-            self.fresh_windows.setdefault(parent.storage, set()).add(call.result)
         if parent.storage not in self.memories and call.op is aten.view.dtype:
             self.values[call.result] = self.detach(self.values[parent])
             if call.result.layout.dtype != parent.layout.dtype:
@@ -215,27 +211,31 @@ class GradientLowering(Lowering):
         else:
             super().lower_view(call)
 
-    def _is_outside_hook(self, call: Call) -> bool:
-        """A hook on an input must also see the uses that the caller makes of it, so the epilogue registers it."""
+    def _lower_hook(self, call: Call) -> None:
+        handle, closure = call.args[0], map_variables(call.args[1], self.read)
+        value, memory = self.read(handle), self.memories[handle.storage]
+        if handle is handle.storage.origin and handle.storage.space is not None and self._sees_callers_uses(call):
+            self.outside_hooks.append((call.op, handle, closure))
+            return
+        value = self.edges.for_hook(memory, handle) if handle.family in memory.logs else value
+        self.builder.append(call.op, (value, closure), {}, None, effect=True)
+
+    def _sees_callers_uses(self, call: Call) -> bool:
+        """Whether a hook on an input belongs on the caller's tensor. After a write, the new value stands for that."""
         handle = call.args[0]
-        self.hooked.add(handle)
-        if handle.family in self.grafted:
-            cause = "The program hooks a tensor after a write under no_grad, and that gradient cannot be had."
-            raise CaptureError(f"{located(cause, call.origin)}\nRegister the hook before the write.")
-        if handle.storage.space is None:
-            return False
-        relatives = [other for other in self.trace.inputs if other.family is handle.storage.origin.family]
-        if any(other.storage.facts.written for other in (*relatives, *self.memories[handle.storage].members)):
-            cause = (
-                "The program puts a hook on an argument whose memory it also writes, and that gradient cannot be had."
-            )
-            raise CaptureError(f"{located(cause, call.origin)}\nRegister the hook outside, or on a clone.")
-        return handle is handle.storage.origin
+        relatives = [other for other in self.trace.inputs if other.family is handle.family]
+        noted = [other.storage.facts for other in (*relatives, *self.memories[handle.storage].members)]
+        if call.op.callback is None and any(facts.tracked_write for facts in noted):
+            cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
+            raise CaptureError(f"{located(cause, call.origin)}\nCall it on a clone.")
+        if not handle.storage.facts.hooked[handle] and any(facts.written for facts in noted):
+            cause = "The program hooks an argument that is a view and writes its memory. That gradient cannot be had."
+            raise CaptureError(f"{located(cause, call.origin)}\nPass the base, and take the view inside.")
+        return handle.family not in self.edges.bases
 
     def lower_rule(self, call: Call) -> None:
-        if isinstance(call.op, gradient_rules.Hook) and self._is_outside_hook(call):
-            self.outside_hooks.append((call.op, call.args[0], map_variables(call.args[1], self.read)))
-            return
+        if isinstance(call.op, gradient_rules.Hook):
+            return self._lower_hook(call)
         args = map_variables(call.args, self.read)
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
@@ -254,7 +254,7 @@ class GradientLowering(Lowering):
     def has_own_history(self, handle: Handle) -> bool:
         """Whether replaying the handle's views on its base would lose part of its gradient."""
         memory, step = self.memories.get(handle.storage), handle
-        while step.parent is not None and step not in self.hooked:
+        while step.parent is not None and step not in step.storage.facts.hooked:
             step = step.parent
         own_family = memory is not None and handle.family in memory.logs
         return step.parent is not None or (own_family and handle.family is not handle.storage.origin.family)

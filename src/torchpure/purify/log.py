@@ -52,11 +52,11 @@ class Log:
         anchor = self._anchor(place) if self.pending else None
         if anchor is None:
             self.flush()
-            return self._derive(place, self.base)
+            return derive(self.builder, place, self.base)
         if anchor not in self.current:
             hits = self.pending.meeting(anchor.box)
             if not hits:
-                return self._derive(place, self.base)
+                return derive(self.builder, place, self.base)
             box, write = hits[0]
             if _descends(anchor, write.place):
                 self.current[write.place] = write.value
@@ -66,8 +66,8 @@ class Log:
                 self.current[anchor] = self._from_box(anchor, self._assemble(anchor.box, hits))
             else:
                 self.flush()
-                return self._derive(place, self.base)
-        return self._derive(place, self.current)
+                return derive(self.builder, place, self.base)
+        return derive(self.builder, place, self.current)
 
     def write(self, place: Place, value: Value) -> None:
         self.differentiable |= value.differentiable
@@ -105,7 +105,10 @@ class Log:
             writes = [write for _, write in entries]
         for place, value in writes:
             while place.parent is not None:
-                place, value = place.parent, self._undo(place, value, lambda parent: self._derive(parent, self.base))
+                place, value = (
+                    place.parent,
+                    self._undo(place, value, lambda parent: derive(self.builder, parent, self.base)),
+                )
             self.replace(value)
 
     def _anchor(self, place: Place) -> Place | None:
@@ -114,16 +117,6 @@ class Log:
         while found is not None and found.frame is not self.frame:
             found = found.frame.parent
         return found
-
-    def _derive(self, place: Place, known: dict[Place, Value]) -> Value:
-        missing = []
-        while place not in known:
-            missing.append(place)
-            place = place.parent  # type: ignore[assignment]
-        value = known[place]
-        for step in reversed(missing):
-            value = known[step] = views.read_view(self.builder, step.op, value, step.args, step.shape)
-        return value
 
     def _undo(self, place: Place, value: Value, read_old: Callable[[Place], Value]) -> Value:
         parent = place.parent
@@ -156,7 +149,7 @@ class Log:
     def _assemble(self, box: Box, entries: list[Entry]) -> Value:
         """Cuts the box between writes, where that gives the most pieces, and joins the pieces' values."""
         if not entries:
-            return self._crop(self._derive(self.frame, self.base), self.frame.box, box)
+            return self._crop(derive(self.builder, self.frame, self.base), self.frame.box, box)
         first, write = entries[0]
         if box_holds(first, box):
             return self._crop(self._to_box(write), first, box)
@@ -167,6 +160,18 @@ class Log:
             pieces = [(half, [entry for entry in entries if boxes_meet(entry[0], half)]) for half in halves]
         joined: Value = self.builder.call(aten.cat.default, [self._assemble(*piece) for piece in pieces], dim)
         return joined
+
+
+def derive(builder: Builder, place: Place, known: dict[Place, Value]) -> Value:
+    """Takes views from the nearest place whose value is known, and adds those on the way."""
+    missing = []
+    while place not in known:
+        missing.append(place)
+        place = place.parent  # type: ignore[assignment]
+    value = known[place]
+    for step in reversed(missing):
+        value = known[step] = views.read_view(builder, step.op, value, step.args, step.shape)
+    return value
 
 
 def _descends(place: Place | None, ancestor: Place) -> bool:

@@ -134,6 +134,10 @@ class Lowering:
         """A call's result, on its way to these handles."""
         return result
 
+    def without_derivative(self, call: Call, value: Value) -> Value:
+        """A new result of another library's operator that writes."""
+        return value
+
     def define(self, handles: Any, result: Any) -> None:
         if type(handles) is Handle:
             new = {handles: result}
@@ -177,6 +181,10 @@ class Lowering:
         kwargs = map_variables(call.kwargs, operand) if call.kwargs else call.kwargs
         result = self.builder.repeat(call, args, kwargs, same_layouts)
         self.define(call.result, self.finished(call, result, call.result))
+
+    def tells_views_apart(self, handle: Handle) -> bool:
+        """Whether two views of the same elements of the handle's memory may get other gradients."""
+        return False
 
     def has_own_history(self, handle: Handle) -> bool:
         return False

@@ -34,10 +34,9 @@ def holds(outer: Window, inner: Window, decide: Callable[[Any], bool] = guarded)
 class Memory:
     """Its root is a member that holds all the rest, or else a flat tensor over all of them."""
 
-    def __init__(self, members: list[Handle], distinct: bool = False) -> None:
-        self.members = members
-        self.distinct = distinct
-        """Whether each handle needs a value of its own, as a hook on it does."""
+    def __init__(self, members: list[Handle], real: torch.dtype | None = None) -> None:
+        """A gradient survives only in a root of its own precision, which `real` asks for."""
+        self.members, self.real = members, real
         noted = [member.storage.facts for member in members]
         others = [handle.window for facts in noted for handle in facts.windows]
         others += [handle.window for facts in noted for handle in facts.written if handle.tangled]
@@ -46,12 +45,13 @@ class Memory:
                 member
                 for member in members
                 if not member.layout.overlaps_itself
+                and real in (None, member.layout.dtype.to_real())
                 and all(holds(member.window, other.window, surely) for other in members if other is not member)
                 and all(holds(member.window, other, guarded if len(members) == 1 else surely) for other in others)
             ),
             None,
         )
-        self.window = self.root_member.window if self.root_member else _flat(members, others)
+        self.window = self.root_member.window if self.root_member else _flat(members, others, real)
         self.root = Place(self.window.layout.shape, self.window.layout.dtype)
         self.places: dict[Handle, Place] = {self.root_member: self.root} if self.root_member else {}
         self.logs: dict[object, Log] = {}
@@ -110,18 +110,20 @@ class Memory:
     def place_of(self, handle: Handle) -> Place:
         places, missing, step = self.places, [], handle
         while step not in places:
-            if step.view is None or step.view.op is aten.as_strided.default:
+            if step.view is None or step.view.op is aten.as_strided.default or self._returns_to_root(step):
                 places[step] = self.locate(step.window)
                 break
             missing.append(step)
             step = step.parent  # type: ignore[assignment]
         for step in reversed(missing):
             assert step.view is not None and step.parent is not None
-            for sibling, place in zip(step.view.results, places_of(places[step.parent], step.view)):
-                places[sibling] = (
-                    place.child(aten.alias.default, (id(sibling),), place.shape) if self.distinct else place
-                )
+            places.update(zip(step.view.results, places_of(places[step.parent], step.view)))
         return places[handle]
+
+    def _returns_to_root(self, handle: Handle) -> bool:
+        """A view as the root's dtype must not be reached through another, which would stop its gradient."""
+        retyped = handle.view is not None and handle.view.op is aten.view.dtype
+        return retyped and handle.layout.dtype.to_real() == self.real and holds(self.window, handle.window, surely)
 
     def locate(self, window: Window) -> Place:
         """Finds steps from the root to a window that is known only by its strides and start."""
@@ -170,21 +172,22 @@ def _flip_signs(place: Place, layout: Layout) -> Place:
     return place.child(aten._neg_view.default, (), place.shape) if layout.negative else place
 
 
-def _flat(members: list[Handle], others: list[Window]) -> Window:
+def _flat(members: list[Handle], others: list[Window], real: torch.dtype | None) -> Window:
     """A new tensor's flat root starts where its storage does."""
     windows = [member.window for member in members] + [window for window in others if not window.layout.empty]
     start = reduce(torch.sym_min, (window.start for window in windows))
     stop = start + reduce(torch.sym_max, (window.stop - start for window in windows))
     dtypes = {window.layout.dtype for window in windows}
-    if len(dtypes) > 1:
-        # Gradients survive only in a floating root.
-        floating = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-        dtypes = floating if len(floating) == 1 else {torch.uint8}
+    reals = {dtype.to_real() for dtype in dtypes}
+    dtypes = dtypes if len(dtypes) == 1 else reals if len(reals) == 1 else {torch.uint8}
     dtype = dtypes.pop()
-    if any(
-        guarded((address - start) % dtype.itemsize != 0)
-        for window in windows
-        for address in (window.start, window.stop)
-    ):
+    addresses = [address for window in windows for address in (window.start, window.stop)]
+    if any(guarded((address - start) % dtype.itemsize != 0) for address in addresses):
         dtype = torch.uint8
-    return Window(Layout.make(dtype, windows[0].layout.device, [(stop - start) // dtype.itemsize]), start)
+    if real is not None and dtype.to_real() != real:
+        dtype, start = real, start - start % real.itemsize
+    return Window(Layout.make(dtype, windows[0].layout.device, [_count(stop - start, dtype)]), start)
+
+
+def _count(size: Size, dtype: torch.dtype) -> Size:
+    return size // dtype.itemsize if surely(size % dtype.itemsize == 0) else size // dtype.itemsize + 1

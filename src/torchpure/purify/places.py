@@ -58,7 +58,7 @@ class Place:
     def _box_of(self, op: OpOverload, args: Any, shape: tuple[Size, ...]) -> tuple[Box, tuple[int | None, ...]] | None:
         if op is aten.permute.default:
             return self.box, tuple(self.dims[dim] for dim in args[0])
-        if op is aten.reshape.default or op is aten.alias.default:
+        if op is aten.reshape.default:
             own = [dim for dim, size in enumerate(self.shape) if not _is_one(size)]
             if not surely_same_shape(tuple(self.shape[dim] for dim in own), tuple(n for n in shape if not _is_one(n))):
                 return None

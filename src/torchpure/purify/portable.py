@@ -38,8 +38,11 @@ class PortableLowering(GradientLowering):
         if inner.doubtful:
             self.doubtful += [value for value in operands if value.differentiable]
 
-    def add_memory(self, members: list[Handle]) -> None:
-        Lowering.add_memory(self, members)
+    def new_input(self, index: int, handle: Handle) -> Value:
+        value = super().new_input(index, handle)
+        if handle in self.arounds and value.differentiable and any(a.first_write >= 0 for a in self.accesses):
+            self.doubtful.append(value)  # After a write its gradient goes to the input's base, which is out of reach.
+        return value
 
     def needs_memory(self, storage: Storage) -> bool:
         return Lowering.needs_memory(self, storage)
@@ -58,6 +61,14 @@ class PortableLowering(GradientLowering):
         return result
 
     def copied(self, call: Call, target: Handle, value: Value) -> Value:
+        return value
+
+    def give_up(self, value: Value, cause: str, remedy: str) -> None:
+        self.doubtful.append(value)
+
+    def without_derivative(self, call: Call, value: Value) -> Value:
+        if call.tracked and is_differentiable(value.layout.dtype):
+            self.doubtful += [source for source in map(self.read, call.operands) if source.differentiable]
         return value
 
     def lower_rule(self, call: Call) -> None:

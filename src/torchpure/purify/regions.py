@@ -72,7 +72,12 @@ class _Region:
             if handle.storage.facts.windows or handle.storage.facts.regraded
         }
         self.state, self.slots = self._slots(changing), self._slots(whole)
-        self.plain = [value for value in free if memories.get(getattr(value, "storage", value)) not in whole]
+        self.plain = [
+            value
+            for value in free
+            if (memory := memories.get(getattr(value, "storage", value))) not in whole
+            or (lowering.tells_views_apart(value) and not (self.is_loop and memory in changing))
+        ]
         roots, count = [memory.logs[key].read(memory.root) for memory, key in self.slots], len(self.state)
         seen: set[Value] = set()
         self.carried = separate(builder, [*self.read(carried or ()), *roots[:count]], seen, pack=self.is_loop)

@@ -73,6 +73,7 @@ def _find_surroundings(access: Access) -> None:
     stop = stop if grown_from is None else min(stop, grown_from // size)
     layout = own.layout.reshaped([max(stop - first, 0)])
     access.around = Handle.new(layout, first, Storage(storage.space, storage.address))
+    access.around.family = own.family
 
 
 def _find_reads(trace: Trace, accesses: dict[Storage, Access], read_at_end: Sequence[Handle]) -> None:
@@ -115,11 +116,6 @@ def _merge(trace: Trace, accesses: list[Access]) -> None:
             accesses[high].group = low
     for index, access in enumerate(accesses):
         access.group = leader(index)
-    written = {access.group for access in accesses if access.first_write >= 0}
-    for access in accesses:
-        if access.around is not None and access.group in written:
-            # Once its memory is written, a view's gradient goes to its base. Until then what lies outside gets none.
-            access.around.family = access.handle.family
 
 
 def _check_batches(trace: Trace, one: Access, other: Access) -> None:

@@ -26,14 +26,22 @@ def read_view(builder: Builder, op: OpOverload, parent: Value, args: Sequence[An
     if op in RESHAPES:
         return builder.reshape(parent, shape, args[0] if args else None)
     if op in IDENTITIES:
-        return builder.call(op, parent) if args else parent  # Arguments mark a place that needs a value of its own.
+        return parent
     if op in _SIGN_FLIPS:
-        return builder.call(_SIGN_FLIPS[op], parent)
+        return _flip_signs(builder, op, parent)
     if op is aten.as_strided.default:
         return _read_window(builder, parent, *args)
     if op in _REINTERPRETATIONS:
         return _reinterpret(builder, op, parent, args)
     return builder.call(op, parent, *args)
+
+
+def _flip_signs(builder: Builder, op: OpOverload, value: Value) -> Value:
+    if op is aten._neg_view.default and value.layout.dtype.is_complex:  # Complex `neg` may lose the sign of a zero.
+        parts = _flip_signs(builder, op, _reinterpret(builder, aten.view_as_real.default, value, ()))
+        return _reinterpret(builder, aten.view_as_complex.default, parts, ())
+    result: Value = builder.call(_SIGN_FLIPS[op], value)
+    return result
 
 
 def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[Any]) -> Value:
@@ -138,7 +146,6 @@ def undo_view(
 
 _INVERSES = {
     aten.reshape.default: aten.reshape.default,
-    aten.alias.default: aten.alias.default,
     aten.view_as_real.default: aten.view_as_complex.default,
     aten.view_as_complex.default: aten.view_as_real.default,
     **{op: op for op in _SIGN_FLIPS},

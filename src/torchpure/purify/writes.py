@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -34,7 +34,7 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     if facts.name in exceptions.SAMPLERS and len(call.operands) == 1:
         return _lower_sampler(lowering, call, facts)
     if _depends_on_memory(lowering, call, facts):
-        return (_lower_on_span if _differentiates_overlap(lowering, call) else lower_on_copies)(lowering, call)
+        return lower_on_copies(lowering, call)
     if call.op is aten.copy_.default:
         return _lower_copy(lowering, call)
     if twin_of(facts) is None:
@@ -91,11 +91,15 @@ def _lower_copy(lowering: Lowering, call: Call) -> None:
     layout = target.layout
     if not isinstance(source, Handle):
         value = builder.call(aten.full.default, [], source, dtype=layout.dtype, device=layout.device)
-    elif source.storage is target.storage and source.family is target.family and _same_tensor(source, target):
+    elif _is_itself(source, target) and not lowering.tells_views_apart(target):
         return  # As at the end of `y[t] += 1`.
     else:
         value = builder.convert(lowering.operand(call, source), layout)
     lowering.write(target, lowering.copied(call, target, builder.expand(value, layout.shape)), call.tracked)
+
+
+def _is_itself(source: Handle, target: Handle) -> bool:
+    return source.storage is target.storage and source.family is target.family and _same_tensor(source, target)
 
 
 def _same_tensor(first: Handle, second: Handle) -> bool:
@@ -136,32 +140,6 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
     return bool(pairs) and not (
         elementwise and len(call.written) == 1 and all(_same_tensor(target, other) for target, other in pairs)
     )
-
-
-def _differentiates_overlap(lowering: Lowering, call: Call) -> bool:
-    layouts = [target.layout for target in call.written]
-    overlapping = any(layout.overlaps_itself and not layout.repeated_dims for layout in layouts)
-    tracked = lowering.gradients and not lowering.portable and call.tracked
-    return tracked and overlapping and any(lowering.read(handle).differentiable for handle in call.operands)
-
-
-def _lower_on_span(lowering: Lowering, call: Call) -> None:
-    """Eager's gradient for a write to overlapping windows is that of the stretch of memory under them."""
-    if call.written != [call.args[0]] or call.results or call.kwargs or _neighbours(lowering, call):
-        cause = f"{call.op} writes windows that overlap each other, and eager's gradient for that cannot be had."
-        raise CaptureError(f"{located(cause, call.origin)}\nWrite each element once, or write under no_grad.")
-    target, layout = call.written[0], call.written[0].layout
-    span = Handle(layout.reshaped([layout.span]), target.offset, target.storage, target.family)
-    rest = map_variables(call.args[1:], lambda handle: lowering.operand(call, handle))
-    args = (call.op, lowering.read(span), layout.shape, layout.strides, *rest)
-    value = lowering.builder.append(_write_into_copy, args, {}, span, effect=call.effect)
-    lowering.write(span, lowering.finished(call, value, span), True)
-
-
-def _write_into_copy(op: Any, span: torch.Tensor, shape: Any, strides: Any, *args: Any) -> torch.Tensor:
-    copy = span.clone(memory_format=torch.contiguous_format)
-    op(copy.as_strided(shape, strides), *args)
-    return copy
 
 
 def lower_on_copies(lowering: Lowering, call: Call) -> None:

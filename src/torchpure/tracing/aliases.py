@@ -147,11 +147,22 @@ def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args
     elif (view := with_same_arguments(facts.op, facts.name.removesuffix("_"))) is not None:
         new = view_handles(recorder, facts_of(view), args, kwargs)
         if view is not aten.detach.default:
-            new.family = handle.family  # Even under `no_grad` the tensor keeps its history.
+            note_reshaped(recorder, new)
     else:
         raise recorder.refusal(f"{facts.op} changes a tensor's metadata in an unknown way.", "Use a view instead.")
     recorder.rebind(tensor, new)
     return tensor
+
+
+def note_reshaped(recorder: Recorder, new: Handle) -> None:
+    """The view takes its parent's place, as after `t_`. Even under `no_grad` the tensor keeps its history."""
+    assert new.parent is not None and new.view is not None
+    family = new.family = new.parent.family
+    if family.leaf and family.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("a view of a leaf Variable that requires grad is being used in an in-place operation.")
+    noted = new.storage.noting()
+    noted.reshaped[new] = with_same_arguments(new.view.op, f"{facts_of(new.view.op).name}_")
+    noted.last_write = len(recorder.trace.nodes) - 1 if family.versioned else noted.last_write
 
 
 def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch.memory_format | None) -> Handle:

@@ -61,6 +61,23 @@ def _detach_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[s
     return args[0]
 
 
+def _reshape_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autograd takes a stand-in's views again by their calls, not their strides, so a base must keep its shape.
+
+    The object therefore becomes a view of what it was.
+    """
+    recorder, (tensor, *rest) = mode.recorder, args
+    if not (recorder.autograd and isinstance(tensor, StandIn) and tensors.can_become_view(tensor)):
+        return mode.run(function, args, kwargs)
+    with torch.enable_grad():
+        view = getattr(Tensor, function.__name__.removesuffix("_"))(tensor, *rest, **kwargs)
+    aliases.note_reshaped(recorder, view.handle)
+    tensors.swap_contents(tensor, view)
+    tensor.handle, view.handle = view.handle, recorder.handle_of(tensor)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
 def make_leaf(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = function(*args, **kwargs | {"requires_grad": False})
     gradient_events.set_requires_grad(mode.recorder, result, True)
@@ -128,6 +145,8 @@ AUTOGRAD_HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
     **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
+    **{getattr(Tensor, name): _reshape_in_place for name in ("t_", "transpose_", "squeeze_", "unsqueeze_")},
+    **{getattr(Tensor, name): _reshape_in_place for name in ("swapaxes_", "swapdims_", "as_strided_")},
     dispatch.set_grad_enabled: _set_grad_enabled,
     tensors.get_version: _ask_autograd,
     _getter("data"): _get_data,

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops import gradient_rules
+from torchpure.ops.exceptions import HIDDEN_VIEWS
+from torchpure.ops.facts import facts_of
 from torchpure.ops.gradient_rules import Callback, Overwritten
 from torchpure.tracing import aliases
 from torchpure.tracing.snapshot import Snapshot
@@ -60,9 +63,21 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
     if not isinstance(tensor, StandIn):
         return
     rule = gradient_rules.Hook(None if hook is None else callback, removable)
-    call = recorder.add(rule, (recorder.handle_of(tensor), closure), {})
-    call.tracked = recorder.trace.has_hooks = True
-    recorder.handle_of(tensor).storage.noting().regraded = True
+    handle = recorder.handle_of(tensor)
+    recorder.add(rule, (handle, closure), {}).tracked = True
+    noted = handle.storage.noting()
+    noted.regraded, noted.hooked[handle] = True, _is_base(recorder, handle)
+
+
+def _is_base(recorder: Recorder, handle: Handle) -> bool:
+    """As autograd sees it."""
+    while handle.parent is not None and handle in handle.storage.facts.reshaped:
+        handle = handle.parent
+    if handle.view is not None and handle.parent is not None:
+        return handle.parent.family is not handle.family or facts_of(handle.view.op).name in HIDDEN_VIEWS
+    real = [part for given, part in zip(recorder.trace.inputs, recorder.twins.real_parts) if given is handle]
+    with no_function_modes():
+        return all(tensors.base_of(part) is part for part in real)
 
 
 def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) -> None:

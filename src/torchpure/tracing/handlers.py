@@ -13,6 +13,7 @@ from torchpure.tracing import aliases, indexing, literals
 from torchpure.tracing.autograd_handlers import AUTOGRAD_HANDLERS, Handler, make_leaf
 from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
 from torchpure.tracing.standin import OWN_METHODS, StandIn, wrappers_in
+from torchpure.tracing.trace import is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.tracing.interception import Interceptor
@@ -63,6 +64,13 @@ def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) 
     return mode.run(function, args, kwargs)
 
 
+def _assign(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`fill_` gives even integers a history, with which autograd cannot take a stand-in's view again."""
+    if mode.recorder.autograd and isinstance(args[-1], StandIn) and not is_differentiable(args[0].dtype):
+        args[-1] = args[-1].detach()
+    return _index(mode, function, args, kwargs) if function is Tensor.__setitem__ else mode.run(function, args, kwargs)
+
+
 def _from_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     make = partial(literals.make, function)
     return make_leaf(mode, make, args, kwargs) if kwargs.get("requires_grad") else mode.run(make, args, kwargs)
@@ -78,9 +86,10 @@ HANDLERS: dict[Any, Handler] = {
     **AUTOGRAD_HANDLERS,
     **dict.fromkeys(OWN_METHODS, _plain_only(_own_method)),
     **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.contiguous], _plain_only(_read_strides)),
-    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
+    **dict.fromkeys([Tensor.__setitem__, Tensor.fill_], _assign),
     **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
     **{function: _with_recorder(handler) for function, handler in SPECIAL_FUNCTIONS.items()},
+    Tensor.__getitem__: _index,
     Tensor.to: _plain_only(_convert),
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),

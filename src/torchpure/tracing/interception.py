@@ -85,7 +85,7 @@ class Interceptor(TorchFunctionMode):
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls a function whose arguments are swapped already, and may be of any kind."""
-        if isinstance(function, HigherOrderOperator):
+        if isinstance(function, HigherOrderOperator) and function is not dispatch.custom_function_call:
             with self:
                 return higher_order.record(self.recorder, function, args, kwargs)
         if self.recorder.autograd:

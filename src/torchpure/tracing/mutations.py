@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.operators import require
+from torchpure._torch.operators import has_own_derivative, require
 from torchpure._torch.symbols import example_of, surely_equal
 from torchpure._torch.tensors import is_inference
 from torchpure.ir.graph import items_in, map_nest, variables_in
@@ -58,6 +58,8 @@ def record(
     moves_version = [versioned or (names[0] == "self" and index == 0) for index in range(len(written))]
     tracked = recorder.grad_mode.tracks() and facts.builtin
     requires_grad = recorder.carries_gradient(operands)
+    if requires_grad and not facts.builtin and has_own_derivative(facts.op):
+        recorder.need_autograd()
     for tensor, handle, moves in zip(tensors, written, moves_version):
         if moves and is_inference(tensor) and not torch.is_inference_mode_enabled():
             raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")

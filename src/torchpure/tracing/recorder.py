@@ -39,6 +39,8 @@ OPERATOR_LIMIT = 5_000_000
 class Recorder(DispatchMode):
     live = False
     """Whether values can be had at any time, as under `functionalize`."""
+    under_layers = False
+    """Whether the caller is inside a function transform."""
     announces_itself = True
     """Whether `torch.compiler.is_compiling()` is true, by which libraries choose traceable code."""
 
@@ -101,6 +103,8 @@ class Recorder(DispatchMode):
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         call = Call(op, args, kwargs, self.callstack.origin(), self.grad_mode.tracks())
+        if not call.tracked:
+            call.tangents = torch.is_inference_mode_enabled() == self.grad_mode.ambient_inference
         self.trace.nodes.append(call)
         if len(self.trace.nodes) > OPERATOR_LIMIT:
             raise self.refusal(

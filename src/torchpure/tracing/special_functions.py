@@ -56,6 +56,17 @@ def _lstm(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) 
         return function(*args, **kwargs)
 
 
+def _dropout(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Under a function transform, eager draws one contiguous mask, whatever the operand's strides."""
+    if not (recorder.under_layers and args):
+        return function(*args, **kwargs)
+    tensor, ones = args[0], torch.ones(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+    mask = function(ones, *args[1:], **kwargs)
+    if not recorder.handle_of(mask).storage.facts.written and mask is ones:
+        return tensor
+    return tensor.mul_(mask) if mask is ones else tensor * mask
+
+
 def _replaced_by(replacement: Callable[..., Any]) -> Handler:
     def handler(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain = all(isinstance(item, StandIn) for item in items_in([args, list(kwargs.values())], torch.Tensor))
@@ -69,6 +80,7 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.allclose, torch.Tensor.allclose], _replaced_by(allclose)),
     **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
     **dict.fromkeys([torch.lstm, torch.ops.aten.lstm.input], _lstm),
+    **dict.fromkeys([torch.nn.functional.dropout, torch.dropout, torch.dropout_], _dropout),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
 }

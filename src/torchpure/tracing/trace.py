@@ -65,6 +65,10 @@ class StorageFacts:
     """Handles made from strides and an offset, not from their parent's elements."""
     regraded: bool = False
     """Whether a gradient rule rewires some handle."""
+    hooked: dict[Handle, bool] = field(default_factory=dict)
+    """Handles that get a hook, each with whether autograd takes it for a base."""
+    reshaped: dict[Handle, Any] = field(default_factory=dict)
+    """Each handle made by an operator such as `t_`, which moves the version and writes nothing, with that operator."""
     restricted: bool = False
     """Whether there is a view that autograd forbids some writes to."""
     grown_from: Size | None = None
@@ -106,7 +110,7 @@ class Handle(Value):
 class Call(Node):
     """A node of a trace."""
 
-    __slots__ = ("tracked", "written")
+    __slots__ = ("tangents", "tracked", "written")
 
     def __init__(
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin | None, tracked: bool
@@ -115,6 +119,8 @@ class Call(Node):
         self.result, self.effect, self.bindings = None, False, None
         self.tracked = tracked
         """False where the program itself has turned gradients off."""
+        self.tangents = True
+        """False in the program's own `inference_mode` block, which forward mode does not see either."""
         self.written: Sequence[Handle] = ()
 
 
@@ -129,7 +135,6 @@ class Trace(Graph):
     reads_requires_grad: bool = False
     reads_grad_mode: bool = False
     makes_leaves: bool = False
-    has_hooks: bool = False
     hooks_an_input: bool = False
     has_subclasses: bool = False
     desugared: bool = False

@@ -1,0 +1,174 @@
+"""The way that a gradient takes from a view to its base, in memories where the way shows.
+
+Usually it is enough that each element's gradient arrives. But a hook sees what passes through its tensor, and
+`as_strided` passes on nothing for elements outside its operand. Autograd's rules are these: a view's gradient goes
+through its parent until the next write, and straight to the base after it. A write itself always joins the base.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from torchpure._torch import HigherOrderOperator, OpOverload
+from torchpure._torch.symbols import surely
+from torchpure.ir.graph import Value, map_variables, variables_in
+from torchpure.ops.facts import facts_of
+from torchpure.purify.log import Log, derive
+from torchpure.purify.memory import Memory, holds
+from torchpure.tracing.trace import Call, Family, Handle
+
+if TYPE_CHECKING:
+    from torchpure.purify.gradients import GradientLowering
+
+aten = torch.ops.aten
+
+
+class Edge(NamedTuple):
+    value: Value
+    """Its `grad_fn` stands for the tensor's in eager."""
+    version: int
+    writes: int
+    """How often the memory had been written, counting the writes that move no version."""
+
+
+class Edges:
+    def __init__(self, lowering: GradientLowering) -> None:
+        self.lowering = lowering
+        self.versions: Counter[Family] = Counter()
+        self.writes: Counter[Memory] = Counter()
+        self.taken: dict[Handle, int] = {}
+        """The version at which each view was taken."""
+        self.views: dict[Handle, Edge] = {}
+        self.hooked_bases = {h.family: h for h in lowering.trace.inputs if h.storage.facts.hooked.get(h)}
+        self.bases: dict[Family, tuple[Handle, Value]] = {}
+        """For each of those that has a history: the value that its family's log descends from."""
+        self._shown: dict[Memory, bool] = {}
+
+    def show_in(self, memory: Memory) -> bool:
+        if memory not in self._shown:
+            noted = [member.storage.facts for member in memory.members]
+            self._shown[memory] = any(facts.hooked for facts in noted) or any(
+                window.parent is not None and not holds(window.parent.window, window.window, surely)
+                for facts in noted
+                for window in facts.windows
+            )
+        return self._shown[memory]
+
+    def _version(self, handle: Handle) -> int:
+        return sum(self.versions[family] for family in {handle.family, handle.storage.origin.family})
+
+    def read(self, memory: Memory, handle: Handle) -> Value:
+        if self._is_base(handle) or not (edge := self._edge(memory, handle)).value.differentiable:
+            return self._from_log(memory, handle)
+        if edge.writes == self.writes[memory]:
+            return edge.value
+        return self.lowering.graft(self._from_log(memory, handle), edge.value, True)
+
+    def for_hook(self, memory: Memory, handle: Handle) -> Value:
+        """A hook also sees the uses that came before a write which autograd did not see."""
+        return self.bases[handle.family][1] if self._is_base(handle) else self._edge(memory, handle).value
+
+    def _is_base(self, handle: Handle) -> bool:
+        return handle.family in self.bases and self.bases[handle.family][0] is handle
+
+    def _from_log(self, memory: Memory, handle: Handle) -> Value:
+        return memory.read(memory.logs[handle.family], handle)
+
+    def _edge(self, memory: Memory, handle: Handle) -> Edge:
+        version, writes, given = self._version(handle), self.writes[memory], self.lowering.values
+        missing, step = [], handle
+        while step not in self.views or self.views[step].version != version:
+            if step in given and not version:
+                self.views[step] = Edge(given[step], 0, 0)
+                break
+            missing.append(step)
+            if not self._follows_parent(step):
+                break
+            step = step.parent  # type: ignore[assignment]
+        for step in reversed(missing):
+            value = self._from_parent(memory, step) if self._follows_parent(step) else self._from_log(memory, step)
+            self.views[step] = Edge(self._apart(value) if step in step.storage.facts.hooked else value, version, writes)
+        return self.views[handle]
+
+    def _follows_parent(self, handle: Handle) -> bool:
+        related = handle.parent is not None and handle.parent.family is handle.family and not handle.layout.empty
+        return related and not self._is_base(handle) and self.taken.get(handle) == self._version(handle)
+
+    def _from_parent(self, memory: Memory, handle: Handle) -> Value:
+        assert handle.parent is not None and handle.view is not None
+        builder, parent = self.lowering.builder, self.read(memory, handle.parent)
+        if handle.view.op is not aten.as_strided.default:
+            return derive(builder, memory.place_of(handle), {memory.place_of(handle.parent): parent})
+        return memory.read(self._through(memory, handle.parent, parent), handle)
+
+    def _through(self, memory: Memory, handle: Handle, value: Value) -> Log:
+        """The memory's contents, with a gradient for this handle's elements only."""
+        rest = self.lowering.without_gradient(memory.logs[handle.family].read(memory.root))
+        log = Log(self.lowering.builder, memory.root, rest)
+        memory.write(log, handle, value)
+        log.flush()  # The other elements have a history too.
+        return log
+
+    def _apart(self, value: Value) -> Value:
+        """Other tensors may have the same value, and must not share its hooks."""
+        alias: Value = self.lowering.builder.call(aten.alias.default, value)
+        return alias
+
+    def with_targets_on_base(self, call: Call) -> Call:
+        """The call, with a stale view for its target. The same tensor as another operand keeps its own way."""
+        if not isinstance(call.op, OpOverload) or facts_of(call.op).written[:1] != ["self"]:
+            return call
+        targets = variables_in(call.args[:1])
+        if not any(map(self.lowering.tells_views_apart, targets)):
+            return call
+        call = copy.copy(call)
+        call.args = (map_variables(call.args[0], self._stale), *call.args[1:])
+        call.written = [*variables_in(call.args[:1]), *call.written[len(targets) :]]
+        return call
+
+    def _stale(self, handle: Handle) -> Handle:
+        if handle.layout.empty:
+            return handle
+        memory, stale = self.lowering.memories[handle.storage], copy.copy(handle)
+        memory.places[stale] = memory.place_of(handle)
+        return stale
+
+    def note(self, call: Call) -> None:
+        """Once the call is lowered."""
+        for handle in call.written:
+            if (memory := self.lowering.memories.get(handle.storage)) is not None:
+                self._note_write(call, memory, handle)
+        for handle in call.results:
+            if self.lowering.tells_views_apart(handle):
+                self._note_result(self.lowering.memories[handle.storage], handle)
+
+    def _note_write(self, call: Call, memory: Memory, handle: Handle) -> None:
+        self.writes[memory] += 1
+        if not isinstance(call.op, OpOverload | HigherOrderOperator):
+            self.versions[handle.family] += 1  # A rule gives one family another history.
+        elif handle.family.versioned:
+            self._move_version(memory)
+        if call.tracked and (not isinstance(call.op, OpOverload) or facts_of(call.op).builtin):
+            if handle.family in self.hooked_bases:
+                self._rebase(memory, self.hooked_bases[handle.family])
+
+    def _note_result(self, memory: Memory, handle: Handle) -> None:
+        if handle in handle.storage.facts.reshaped:
+            self._move_version(memory)
+        self.taken[handle] = self._version(handle)
+        if handle.storage.facts.hooked.get(handle):
+            self.hooked_bases[handle.family] = handle
+            self.lowering.log_of(memory)
+            self._rebase(memory, handle)
+
+    def _move_version(self, memory: Memory) -> None:
+        self.versions.update({member.family for member in memory.members})
+
+    def _rebase(self, memory: Memory, base: Handle) -> None:
+        if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:
+            self.bases[base.family] = base, self._apart(self._from_log(memory, base))
+            memory.logs[base.family] = self._through(memory, *self.bases[base.family])

@@ -1,0 +1,59 @@
+"""Sorts what a comparison found. Only `failed` is a mismatch."""
+
+from typing import NamedTuple
+
+import torchpure
+
+# What torchpure may decline, in the words of its errors. The docs list each.
+REFUSALS = (
+    "share memory that the program relies on",
+    "changes the metadata of",
+    "writes memory outside",
+    "which is expanded",
+    "are one tensor",
+    "hooks an argument that is a view",
+    "share memory that the program writes",
+    "when Python reads a value and an input's history",
+    "Gradients flow through one memory both as",
+    "conjugate or negative bit",
+    "a forward and a backward graph cannot",
+)
+STALE_PIECE = "its base or another view of its base has been modified"
+
+
+class Verdict(NamedTuple):
+    kind: str
+    """"same", "declined", "known", "failed", or "skipped" if eager cannot run the program under a transform."""
+    detail: str = ""
+
+
+SAME = Verdict("same")
+
+
+def refusal_in(error):
+    declined = isinstance(error, torchpure.CaptureError)
+    return next((Verdict("declined", words) for words in REFUSALS if declined and words in str(error)), None)
+
+
+def known_difference(sample, eager_error, error):
+    """Those in docs/semantics.md. In each, one side raises."""
+    eager, ours = str(eager_error), str(error)
+    cases = {
+        "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
+        "two faults in one statement": "single memory location" in ours and eager_error is not None,
+        "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
+        "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
+        "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,
+    }
+    return next((Verdict("known", name) for name, applies in cases.items() if applies), None)
+
+
+def of_report(report, sample):
+    if report.ok:
+        return SAME
+    found = refusal_in(report.candidate_error) or known_difference(sample, report.eager_error, report.candidate_error)
+    only_gradients = all(item.kind == "gradient" for item in report.differences)
+    if only_gradients and "eager gives a history that autograd refuses" in report.differences[0].detail:
+        return Verdict("known", "a stale piece")
+    in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
+    return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))
