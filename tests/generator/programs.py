@@ -1,5 +1,6 @@
 """Writes a random program as source text, running each statement eagerly so that the next one fits."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tests.generator.names import NAMES
+from torchpure.layout.layout import Layout
 
 
 class Features(NamedTuple):
@@ -24,6 +26,8 @@ class Sample:
     features: Features
     rounds: bool = False
     """Whether the last bits of a value may depend on strides."""
+    faults: frozenset[str] = frozenset()
+    """The transforms under which eager's own derivative is wrong."""
 
     def load(self):
         """`pools` makes memory for two sizes, `windows` takes the arguments from that, and `program` uses them."""
@@ -47,6 +51,7 @@ class Writer:
         self.random, self.features = random, features
         self.names = dict(NAMES)
         self.tensors = []
+        self.faults = set()
         self.rounds = self.chance(0.35)
         """A program either has operators whose last bits depend on strides, or views the bits of floats."""
 
@@ -110,8 +115,7 @@ class Writer:
             f"{pool}[0]",
         ]
         unusual = [f"{pool}[..., 1]", f"{pool}[..., 1:]", f"{pool}.view(-1)[1:-1]"]
-        # `check` cannot give its copies of a tensor and its detached alias one version counter.
-        unusual += [] if self.features.gradients else [f"{pool}.detach()"]
+        unusual += [] if self.features.gradients and self.features.subclasses else [f"{pool}.detach()"]
         unusual += [] if self.features.subclasses else [f"{pool}.conj()"]
         exotic = [
             *([] if self.rounds else [f"{pool}.view(torch.int32)", f"{pool}.view(torch.uint8)[..., 2:]"]),
@@ -252,6 +256,8 @@ class Writer:
 
     def write(self, name):
         operand, other = self.operand(name), self.tensor()
+        if Layout.of(self.names[name]).overlaps_itself:
+            self.faults.add("second_derivative")  # It counts an element as often as the target shows it.
         common = [
             f"{name}.add_({operand})",
             f"{name}.mul_({operand})",
@@ -286,6 +292,11 @@ class Writer:
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]
         statement = self.pick(*(common if self.chance(0.7) else unusual + self.rare_writes(name, operand)))
+        factors = re.findall(r"\.(?:addc)?mul_\((\w+)", statement)
+        if any(
+            torch._C._is_alias_of(self.names[name], self.names[other]) for other in factors if other in self.tensors
+        ):
+            self.faults.add("jvp")  # It reads the factor after the write.
         if self.chance(0.15 if self.features.gradients else 0.03):
             return f"with torch.{self.pick('no_grad', 'no_grad', 'inference_mode')}():\n    {statement}"
         return statement
@@ -357,4 +368,10 @@ def generate(random, features):
         else:
             writer.run("\n".join(pools + windows + body))  # The statement may have failed halfway.
     results = ", ".join(writer.tensor() + writer.pick("", "", " * 1") for _ in range(random.randint(1, 3)))
-    return Sample(source_of(pools, windows, [*body, f"return {results}"]), sizes, features, writer.rounds)
+    return Sample(
+        source_of(pools, windows, [*body, f"return {results}"]),
+        sizes,
+        features,
+        writer.rounds,
+        frozenset(writer.faults),
+    )

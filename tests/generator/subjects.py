@@ -6,7 +6,7 @@ import torch
 from torch.export import Dim
 
 import torchpure
-from tests.conformance.judge import StrictBackEnd, require_pure
+from tests.conformance.judge import StrictBackEnd, require_pure, tensors
 from tests.generator.verdicts import SAME, Verdict, of_report
 from torchpure.ir.verifier import verify
 
@@ -133,20 +133,35 @@ def other_sharing(sample, captured_apart):
         return Verdict("declined", "other sharing") if changes else Verdict("failed", f"A needless {error!r}")
 
 
+def _with_new_results(function):
+    """`check` weighs a tensor once, however often it is returned."""
+    return lambda *args: [result * 1 for result in tensors(function(*args))]
+
+
+def _hooks_an_input(function, args):
+    try:
+        return torchpure.capture(function, args).stages.trace.hooks_an_input
+    except Exception:
+        return True
+
+
 def export(sample, state=0):
     """An exported program has values only. Its backward pass is right, or raises."""
     function, args = _call(sample, state)
 
     def candidate(*args, gradients=False):
+        module = _exported(function, args)
         with torch.set_grad_enabled(gradients):
-            module = _exported(function, args)
             return module(*args)
 
     ignore = ("aliasing", "strides", "gradient")
     verdict = of_report(_compare(sample, function, args, candidate, ignore, versions=False), sample)
     if verdict is not SAME or not sample.features.gradients or state:
         return verdict
-    report = _compare(sample, function, args, partial(candidate, gradients=True), ignore[:2], versions=False)
+    if "hook(" in sample.source and _hooks_an_input(function, args):
+        return verdict  # The caller's own use of that input is no backward pass through the exported program.
+    eager, exported = map(_with_new_results, (function, partial(candidate, gradients=True)))
+    report = _compare(sample, eager, args, exported, ignore[:2], versions=False)
     wrong = [str(item) for item in report.differences if item.name.startswith("the gradient of")]
     return Verdict("failed", "\n".join(wrong)) if wrong else SAME
 

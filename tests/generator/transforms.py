@@ -52,8 +52,12 @@ def jvp(function):
     return lambda *pools: torch.func.jvp(function, pools, tuple(_weights(pools)))
 
 
-def vmap(function):
-    return lambda *pools: torch.func.vmap(function, randomness="same")(*(torch.stack([p, p + 1]) for p in pools))
+def vmap(function, randomness="same"):
+    return lambda *pools: torch.func.vmap(function, randomness=randomness)(*(torch.stack([p, p + 1]) for p in pools))
+
+
+def vmap_drawing_apart(function):
+    return vmap(function, "different")
 
 
 def second_derivative(function):
@@ -127,10 +131,15 @@ def under_make_fx(sample):
     return _compare(sample, eager, candidate)
 
 
+def _unless_faulty(subject, transform, sample):
+    return Verdict("skipped") if transform.__name__ in sample.faults else subject(transform, sample)
+
+
+_FUNCTIONAL = (grad, vjp, jvp, vmap, vmap_drawing_apart)
 TRANSFORMS = {
-    **{f"{t.__name__} of functionalize": partial(around_functionalize, t) for t in (grad, vjp, jvp, vmap)},
-    **{f"functionalize of {t.__name__}": partial(inside_functionalize, t) for t in (grad, vjp, jvp, vmap)},
-    "second derivative of functionalize": partial(around_functionalize, second_derivative),
-    "second derivative of a program": partial(around_program, second_derivative),
+    **{f"{t.__name__} of functionalize": partial(_unless_faulty, around_functionalize, t) for t in _FUNCTIONAL},
+    **{f"functionalize of {t.__name__}": partial(_unless_faulty, inside_functionalize, t) for t in _FUNCTIONAL},
+    "second derivative of functionalize": partial(_unless_faulty, around_functionalize, second_derivative),
+    "second derivative of a program": partial(_unless_faulty, around_program, second_derivative),
     "make_fx": under_make_fx,
 }

@@ -105,6 +105,14 @@ def forward_mode_is_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def vmap_randomness() -> frozenset[str]:
+    """The setting of each active `vmap`."""
+    layers = (
+        layer for layer in _functorch.get_interpreter_stack() or () if layer.key() == _functorch.TransformType.Vmap
+    )
+    return frozenset(_functorch.CVmapInterpreterPtr(layer).randomness().name.lower() for layer in layers)
+
+
 def is_under_transform() -> bool:
     """Whether a function transform or forward-mode differentiation is active."""
     return transforms_are_active() or forward_mode_is_active()

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torchpure._torch.tensors import restore_version
+
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -31,3 +33,12 @@ def restore_hooks(tensor: torch.Tensor, saved: list[dict[int, Any]]) -> None:
         if (table := getattr(tensor, name)) is not None:
             table.clear()
             table.update(hooks)
+
+
+def share_version(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_inference() or second.is_inference() or (version := first._version) != second._version:
+        return False
+    torch.autograd.graph.increment_version(first)
+    shared = second._version != version
+    restore_version(first, version)
+    return bool(shared)

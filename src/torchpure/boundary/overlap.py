@@ -10,9 +10,10 @@ import torch
 
 from torchpure._torch import tensors
 from torchpure.boundary.concrete import Concrete
-from torchpure.errors import GuardError
+from torchpure.errors import CaptureError, GuardError
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
+from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
@@ -36,6 +37,11 @@ def _with_history_around(tensor: torch.Tensor) -> torch.Tensor:
     return base if same_kind else tensor
 
 
+def _is_hooked_view(tensor: torch.Tensor) -> bool:
+    """After a write, eager's gradient skips such a hook. Asking for the history drops one that it skips already."""
+    return tensors.base_of(tensor) is not tensor and tensor.grad_fn is not None and bool(tensors.hooks_of(tensor)[0])
+
+
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, which a compiler has been promised."""
     return handover.with_strides(tensor.clone(), tensor.stride())
@@ -45,6 +51,8 @@ class OverlapGuard:
     def __init__(self, accesses: list[Access], names: Sequence[str]) -> None:
         self.accesses, self.names = accesses, names
         self.written = [index for index, access in enumerate(accesses) if access.first_write >= 0]
+        self.moving = [i for i, a in enumerate(accesses) if a.first_write >= 0 or a.handle.storage.facts.reshaped]
+        """Inputs whose version moves."""
         self.merged = [(access.group, index) for index, access in enumerate(accesses) if access.group != index]
         self.placed = [
             index
@@ -169,10 +177,13 @@ class OverlapGuard:
 
     def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Copies of the inputs whose version the write-back moves, so that a backward pass can save them."""
-        if not self.written:
+        if not self.moving:
             return list(parts)
         storages = [storage_of(tensor)[:2] for tensor in parts]
-        moving = {storages[index] for index in self.written}
+        moving = {storages[index] for index in self.moving}
+        for tensor, storage in zip(parts, storages):
+            if storage in moving and _is_hooked_view(tensor):
+                raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
         return [_copy(tensor) if storage in moving else tensor for tensor, storage in zip(parts, storages)]
 
     def check_inference(self, parts: Sequence[torch.Tensor]) -> None:

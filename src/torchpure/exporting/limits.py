@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+from collections.abc import Iterator
 
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Node
@@ -12,11 +13,21 @@ from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.refits import Refitted
 from torchpure.tracing.structure import Known
+from torchpure.tracing.subclasses import is_wrapper
 
 
 def decline(cause: str, remedy: str, call: Node | None) -> CaptureError:
     where = located(cause, call.origin if call else None)
     return CaptureError(f"{where}\nAn exported program cannot state that. Use torchpure.capture, or {remedy}.")
+
+
+def _written_wrappers(recording: Recording) -> Iterator[tuple[str, int]]:
+    """Autograd knows only the wrapper, and would not see a copy into its inner tensors."""
+    handles = iter(recording.trace.inputs)
+    for given in recording.inputs:
+        noted = [next(handles).storage.facts for _ in given.part_names]
+        if is_wrapper(type(given.tensor)) and given.tensor.requires_grad and recording.trace.grad_enabled:
+            yield from ((given.name, facts.first_write) for facts in noted if facts.tracked_write)
 
 
 def check_limits(recording: Recording, accesses: list[Access], arguments: int) -> None:
@@ -32,6 +43,9 @@ def check_limits(recording: Recording, accesses: list[Access], arguments: int) -
                 f"The program changes the metadata or the inner tensors of `{recording.inputs[wrapper.index].name}`."
             )
             raise decline(cause, "work on a view", trace.nodes[-1] if trace.nodes else None)
+    for given, written in _written_wrappers(recording):
+        cause = f"The program changes the history of `{given}`, a subclass, by a write."
+        raise decline(cause, "write under no_grad", trace.nodes[written])
     for key in recording.arguments.keywords:
         if not key.isidentifier() or keyword.iskeyword(key):
             raise decline(f"The keyword {key!r} is no Python name.", "pass it inside a dictionary", None)

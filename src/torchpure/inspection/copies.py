@@ -134,6 +134,8 @@ class Copies:
     def __init__(self, memories: dict[Hashable, Memory], kept: Iterable[torch.Tensor]) -> None:
         self.memories = memories
         self.made = {id(tensor): (tensor, tensor) for tensor in kept}
+        self.counters: dict[Hashable, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        """For each storage, a tensor and its copy for each version counter."""
         self.sources: dict[int, torch.Tensor] = {}
         """For a copy with a history, by its id: the leaf where its gradient arrives."""
 
@@ -181,9 +183,21 @@ class Copies:
             copy.register_post_accumulate_grad_hook(hook)
         return copy
 
+    def _window(self, tensor: torch.Tensor) -> torch.Tensor:
+        """After `detach` or a dtype view, tensors share a version counter with no base to show for it."""
+        window = window_on(self.memories[storage_key(tensor)].current, tensor)
+        earlier = self.counters.setdefault(storage_key(tensor), [])
+        for original, other in earlier:
+            if replay.share_version(tensor, original):
+                alias = other.detach()
+                tensors.set_data(alias, window)
+                return alias
+        earlier.append((tensor, window.detach()))
+        return window
+
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         if has_memory(tensor):
-            return replay.as_kind(type(tensor), window_on(self.memories[storage_key(tensor)].current, tensor))
+            return replay.as_kind(type(tensor), self._window(tensor))
         if not is_flattenable(tensor):
             return tensor.detach().clone()
         flatten = Flattener()

@@ -7,10 +7,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torchpure._torch.dispatch import is_under_transform
+from torchpure._torch.higher_order import current_dispatch_mode
 from torchpure.live.calls import call
 from torchpure.live.recorder import LiveRecorder
 from torchpure.live.results import make_real
 from torchpure.passes.pipeline import Passes
+
+
+def _is_pure_already(passes: Passes) -> bool:
+    """Whether the calls go straight to another `functionalize` that removes as much."""
+    outer = current_dispatch_mode()
+    return isinstance(outer, LiveRecorder) and passes in (outer.passes, Passes()) and not is_under_transform()
 
 
 def functionalize(fn: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:
@@ -19,6 +27,8 @@ def functionalize(fn: Callable[..., Any], *, remove: str = "mutations") -> Calla
 
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
+        if _is_pure_already(passes):
+            return fn(*args, **kwargs)
         recorder = LiveRecorder(passes, sys._getframe())
         try:
             return call(recorder, fn, args, kwargs)

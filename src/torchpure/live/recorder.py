@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch import patches, tensors
+from torchpure._torch import OpOverload, patches, tensors
 from torchpure._torch.dispatch import (
     Surroundings,
     forward_mode_is_active,
@@ -24,7 +24,8 @@ from torchpure._torch.dispatch import (
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.live.segments import run_segment
-from torchpure.ops.facts import Facts
+from torchpure.live.temporaries import Temporaries, Temporary, is_temporary
+from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.pipeline import Passes
 from torchpure.tracing.grad_mode import GradMode
@@ -33,11 +34,17 @@ from torchpure.tracing.recording import moved
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
+aten = torch.ops.aten
+
 
 def _set_grad_enabled(enabled: bool) -> None:
     """Unseen by any tracer around the call."""
     with no_function_modes():
         set_grad_enabled(enabled)
+
+
+def _is_builtin_kernel(call: Any) -> bool:
+    return isinstance(call, OpOverload) and facts_of(call).builtin and not facts_of(call).view
 
 
 class _PresentGradMode(GradMode):
@@ -67,6 +74,7 @@ class LiveRecorder(Recorder):
         if not self.transformed:
             self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False
+        self.temporaries = Temporaries(self)
         self.settled: list[weakref.ref[StandIn]] = []
         """The stand-ins that have been given values."""
 
@@ -75,6 +83,24 @@ class LiveRecorder(Recorder):
 
     def knows_values(self, tensor: torch.Tensor) -> bool:
         return True
+
+    def standin_for(self, handle: Handle) -> StandIn:
+        standin = super().standin_for(handle)
+        if (temporary := self.temporaries.lifted.get(handle.storage)) is not None:
+            self.temporaries.note(standin, temporary)
+        return standin
+
+    def resume(self, standin: StandIn, handle: Handle) -> None:
+        super().resume(standin, handle)
+        if handle.storage.space is not None:
+            self.temporaries.note_lifted(standin)
+
+    def record(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.segments and not facts.composite:
+            written = [facts.argument(name, args, kwargs) for name in facts.written_in(args, kwargs)]
+            for tensor in items_in([written, args[:1] if facts.op is aten.as_strided.default else ()], StandIn):
+                self.temporaries.move(self.handle_of(tensor), writes=bool(written))
+        return super().record(facts, args, kwargs)
 
     @contextmanager
     def as_caller(self, gradients: bool) -> Iterator[None]:
@@ -97,7 +123,9 @@ class LiveRecorder(Recorder):
         for twin in given:
             if moved(twins.first_handles[id(twin)], twin.handle):  # type: ignore[arg-type]
                 trace.rebound[twins.first_handles[id(twin)]] = twin.handle  # type: ignore[assignment]
-        parts, handles = twins.real_parts, [*wanted, *(standin.handle for standin in in_use)]
+        storages = () if self.has_returned else {standin.handle.storage: None for standin in in_use}  # type: ignore[union-attr]
+        origins = [storage.origin for storage in storages if is_temporary(storage)]
+        parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
         self.trace = Trace(shapes=trace.shapes, has_subclasses=trace.has_subclasses)
         self.made, twins.real_parts, twins.families = [], [], {}
         self.storages.clear()
@@ -105,7 +133,8 @@ class LiveRecorder(Recorder):
         tracked = self.grad_mode.ambient or (not self.transformed and any(call.tracked for call in trace.nodes))
         with self.as_caller(tracked and gradients and not trace.spent):
             results = run_segment(trace, parts, handles, self.passes)
-        for standin, value in zip(in_use, results[len(wanted) :]):
+            self.temporaries.note_computed(in_use, dict(zip(origins, results[len(wanted) :])))
+        for standin, value in zip(in_use, results[len(wanted) + len(origins) :]):
             standin.handle, standin.computed = None, value
             self.settled.append(weakref.ref(standin))
         for twin in given:
@@ -118,6 +147,10 @@ class LiveRecorder(Recorder):
         gradients = torch.is_grad_enabled()
         self.compute(())
         values = {key: computed_value(twin) for key, twin in twins.items()}
+        keeps_no_address = call in (torch.Tensor.tolist, torch.Tensor.__repr__) or _is_builtin_kernel(call)
+        for twin in () if keeps_no_address else twins.values():
+            if getattr(twin, "temporary", None) is not None:
+                twin.temporary[0].can_move = False
         args, kwargs = (map_nest(nest, torch.Tensor, lambda tensor: values[id(tensor)]) for nest in (args, kwargs))
         with self.as_caller(gradients):
             result = call(*args, **kwargs)
@@ -132,7 +165,10 @@ class LiveRecorder(Recorder):
                 itself: torch.Tensor = returned[id(value)]
                 return itself
             standin = StandIn.make(layout, offset)
-            standin.handle, standin.recorder, standin.computed = None, self, value
+            standin.handle, standin.recorder = Handle.new(layout), self
+            if keeps_no_address and is_temporary(standin.handle.storage):
+                self.temporaries.note(standin, Temporary(standin.handle, value))
+            standin.handle, standin.computed = None, value
             self.settled.append(weakref.ref(standin))
             return standin
 
@@ -152,7 +188,9 @@ class LiveRecorder(Recorder):
         return self.without_trace(facts.op, args, kwargs, "", "")
 
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self.compute(())
+        if items_in(args, StandIn) or any(node.effect for node in self.trace.nodes):  # A draw is an effect.
+            self.compute(())
+        values = map_nest(args, StandIn, computed_value)
         with self.as_caller(False):
-            result = call(*(computed_value(item) if isinstance(item, StandIn) else item for item in args))
-        return result
+            outer = self.outer_listener
+            return call(*values) if outer is None else outer.use_generator(method, call, values)

@@ -64,6 +64,24 @@ def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
     return grafted
 
 
+class _GraftOnView(_Graft):
+    @staticmethod
+    def forward(value: Tensor, carrier: Tensor, own_tangent: bool) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def jvp(context: Any, of_value: Tensor, of_carrier: Tensor, _: None) -> Tensor:
+        return of_value.view_as(of_value)
+
+
+def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
+    """For a result whose hook is on the carrier. After a write eager would skip the hook, and here autograd raises."""
+    result: Tensor = _GraftOnView.apply(view, carrier, True)  # type: ignore[no-untyped-call]
+    if result.requires_grad:
+        result.register_hook(lambda _: None)  # Tells a program that writes this memory.
+    return result
+
+
 class _NoDerivative(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -78,6 +96,10 @@ class _NoDerivative(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         raise RuntimeError(f"{context.operator} writes its arguments, so it has no derivative.")
+
+    @staticmethod
+    def jvp(context: Any, of_value: Tensor, *_: Any) -> Tensor:
+        return torch.zeros_like(of_value)  # As in eager, where forward mode does not see the operator.
 
 
 def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> Tensor:

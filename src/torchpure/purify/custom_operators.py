@@ -6,9 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchpure._torch import operators
+from torchpure._torch.dispatch import transforms_are_active
 from torchpure.ir.graph import Value, map_variables, variables_in
 from torchpure.layout.layout import inverse_permutation
 from torchpure.ops.facts import facts_of
+from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify.memory import Memory
 from torchpure.tracing.trace import Call, Handle
 
@@ -30,6 +32,7 @@ def can_lower(lowering: Lowering, call: Call, overlapped: list[Handle]) -> bool:
         set(overlapped).isdisjoint(variables_in(only_read))
         and all(map(is_plain_window, call.written))
         and operators.can_auto_functionalize(call.op)
+        and not (lowering.on_copies is run_on_copies and transforms_are_active())  # That form has no rule for them.
     )
 
 

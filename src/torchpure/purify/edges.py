@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torchpure.purify.gradients import GradientLowering
 
 aten = torch.ops.aten
+HOOKED_VIEW = "An argument is a view with a hook, and the program writes its memory. That gradient cannot be had."
+HOOKED_VIEW_REMEDY = "Pass the base, and take the view inside."
 
 
 class Edge(NamedTuple):
@@ -42,6 +44,8 @@ class Edges:
         self.writes: Counter[Memory] = Counter()
         self.taken: dict[Handle, int] = {}
         """The version at which each view was taken."""
+        self.hooked: dict[Handle, int] = {}
+        """The version at which each handle last got a hook."""
         self.views: dict[Handle, Edge] = {}
         self.hooked_bases = {h.family: h for h in lowering.trace.inputs if h.storage.facts.hooked.get(h)}
         self.bases: dict[Family, tuple[Handle, Value]] = {}
@@ -70,7 +74,18 @@ class Edges:
 
     def for_hook(self, memory: Memory, handle: Handle) -> Value:
         """A hook also sees the uses that came before a write which autograd did not see."""
+        self.hooked[handle] = self._version(handle)
         return self.bases[handle.family][1] if self._is_base(handle) else self._edge(memory, handle).value
+
+    def passes_a_hook(self, view: Handle) -> bool:
+        """Whether the view's gradient meets a hook on its way to the base."""
+        while view.parent is not None and not self._is_base(view):
+            if self.hooked.get(view) == self._version(view):
+                return True
+            if not self._follows_parent(view):
+                break
+            view = view.parent
+        return False
 
     def _is_base(self, handle: Handle) -> bool:
         return handle.family in self.bases and self.bases[handle.family][0] is handle

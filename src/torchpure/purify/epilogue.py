@@ -161,10 +161,10 @@ class _Epilogue:
         natural = handle.layout.dense or storage not in self.lowering.memories
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
             value = self.replay(handle)
-            if self.lowering.has_own_history(handle):
+            if (rule := self.lowering.history_rule(handle)) is not None:
                 if handle.family.leaf and handle.family is not storage.origin.family:
                     return self.step(torch.Tensor.requires_grad_, value, like=handle)  # type: ignore[no-any-return]
-                return self.step(gradient_rules.graft, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
+                return self.step(rule, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
             return value
         self.replayed[handle] = self.laid_out(self.value_of(handle), handle)
         return self.replayed[handle]
@@ -224,6 +224,15 @@ class _Epilogue:
         else:
             self.step(aten.copy_.default, target, value)
 
+    def change_metadata(self) -> None:
+        """Within each input's own memory. It moves the version, so views are taken afterwards, of a view."""
+        for old, given in zip(self.trace.inputs, self.given):
+            if any(new.family.versioned for new in old.storage.facts.reshaped):
+                self.step(gradient_rules.expire, [given])
+            if (new := self.trace.rebound.get(old)) is not None and _same_memory(old, new):
+                self.returned[old], self.replayed[old] = given, self.step(torch.Tensor.view_as, given, given, like=old)
+                self.reshape_in_place(given, old, new)
+
     def reshape_in_place(self, given: Value, old: Handle, new: Handle) -> None:
         """By the program's own calls where they do not name strides, which mean nothing under `vmap`."""
         calls, step, reshaped = [], new, new.storage.facts.reshaped
@@ -252,30 +261,19 @@ class _Epilogue:
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=_is_tracked):
             self.write_back(write)
-        for handle, given in zip(self.trace.inputs, self.given):
-            if any(new.family.versioned for new in handle.storage.facts.reshaped):
-                self.step(gradient_rules.expire, [given])
+        self.change_metadata()
         returned = [
             self.result(item) if isinstance(item, Handle) else self.receive(position)
             for item, position in zip(results, self.result_outputs)
         ]
-        moves = [
-            (self.replayed[old], old, new, None if _same_memory(old, new) else self.result(new))
-            for old, new in self.trace.rebound.items()
-        ]
-        moves = [
-            (given, old, new, value and self.step(aten.alias.default, value, like=new))
-            for given, old, new, value in moves
-        ]
-        for given, old, new, value in moves:
-            if value is None:
-                self.reshape_in_place(given, old, new)
-            else:
-                self.step(handover.rehome, given, value)
+        moves = [(old, new) for old, new in self.trace.rebound.items() if not _same_memory(old, new)]
+        memories = [self.step(aten.alias.default, self.result(new), like=new) for _, new in moves]
+        for (old, _), memory in zip(moves, memories):
+            self.step(handover.rehome, self.replayed[old], memory)
         if self.trace.makes_leaves and not self.lowering.gradients:
             for call in self.trace.nodes:
                 if call.op is gradient_rules.require_gradients:
-                    self.step(call.op, [self.replayed[handle] for handle in call.written])
+                    self.step(call.op, [self.result(handle) for handle in call.written])
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)

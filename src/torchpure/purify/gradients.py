@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import torch
 
+from torchpure._torch.dispatch import forward_mode_is_active
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
-from torchpure.purify.edges import Edges
+from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY, Edges
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.memory import Memory
@@ -112,15 +113,15 @@ class GradientLowering(Lowering):
             if self.edges.show_in(memory):
                 return self.edges.read(memory, handle)
             return memory.read(memory.logs[handle.family], handle)
-        return self._as_seen_by(handle.family, memory.read(first, handle), len(memory.members) > 1)
-
-    def _as_seen_by(self, family: Family, value: Value, unrelated: bool = False) -> Value:
-        return self.detach(value) if family.detached or unrelated else self.without_gradient(value)
+        if (log := memory.logs.get(handle.family.tangents)) is not None:
+            return self.without_gradient(memory.read(log, handle))
+        return self.detach(memory.read(first, handle))
 
     def write(self, handle: Handle, value: Value, tracked: bool) -> None:
         memory, family = self.memories[handle.storage], handle.family
-        if tracked and value.differentiable:
-            self.open_log(memory, family)
+        if value.differentiable and (tracked or forward_mode_is_active()):
+            self.open_log(memory, family if tracked else family.tangents)
+        if value.differentiable and tracked:
             self._check_dtype(memory, handle, value)
         self.log_of(memory)
         for owner, log in memory.logs.items():
@@ -128,7 +129,7 @@ class GradientLowering(Lowering):
                 memory.write(log, handle, value)
             else:
                 old = log.read(memory.root) if log.differentiable else None
-                same_tangent = self.tangents and (owner is family or not family.detached)
+                same_tangent = self.tangents and owner in (family, family.tangents)
                 memory.write(log, handle, self.without_gradient(value) if same_tangent else self.detach(value))
                 if old is not None:
                     log.replace(self.graft(log.read(memory.root), old, same_tangent))
@@ -151,6 +152,7 @@ class GradientLowering(Lowering):
         return self.rule(gradient_rules.without_gradient, value) if value.differentiable else value
 
     def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
+        value = self.builder.packed(value) if value.layout.overlaps_itself else value  # A tangent is copied into it.
         return self.rule(gradient_rules.graft, value, carrier, own_tangent)
 
     def operand(self, call: Call, handle: Handle) -> Value:
@@ -228,9 +230,11 @@ class GradientLowering(Lowering):
         if call.op.callback is None and any(facts.tracked_write for facts in noted):
             cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
             raise CaptureError(f"{located(cause, call.origin)}\nCall it on a clone.")
-        if not handle.storage.facts.hooked[handle] and any(facts.written for facts in noted):
-            cause = "The program hooks an argument that is a view and writes its memory. That gradient cannot be had."
-            raise CaptureError(f"{located(cause, call.origin)}\nPass the base, and take the view inside.")
+        if not handle.storage.facts.hooked[handle] and any(facts.written or facts.reshaped for facts in noted):
+            raise CaptureError(f"{located(HOOKED_VIEW, call.origin)}\n{HOOKED_VIEW_REMEDY}")
+        if handle.family in self.edges.bases and not handle.storage.facts.tracked_write:
+            cause = "The program hooks an argument after a write through another one. That gradient cannot be had."
+            raise CaptureError(f"{located(cause, call.origin)}\nPass the base alone, and take the view inside.")
         return handle.family not in self.edges.bases
 
     def lower_rule(self, call: Call) -> None:
@@ -251,13 +255,12 @@ class GradientLowering(Lowering):
         memory = self.memories[handle.storage]
         memory.write(self.open_log(memory, handle.family), handle, value)
 
-    def has_own_history(self, handle: Handle) -> bool:
-        """Whether replaying the handle's views on its base would lose part of its gradient."""
-        memory, step = self.memories.get(handle.storage), handle
-        while step.parent is not None and step not in step.storage.facts.hooked:
-            step = step.parent
+    def history_rule(self, handle: Handle) -> Any:
+        if self.edges.passes_a_hook(handle):
+            return gradient_rules.as_hooked_view
+        memory = self.memories.get(handle.storage)
         own_family = memory is not None and handle.family in memory.logs
-        return step.parent is not None or (own_family and handle.family is not handle.storage.origin.family)
+        return gradient_rules.graft if own_family and handle.family is not handle.storage.origin.family else None
 
 
 def _packed(value: Value) -> Any:

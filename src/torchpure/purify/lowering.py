@@ -186,8 +186,8 @@ class Lowering:
         """Whether two views of the same elements of the handle's memory may get other gradients."""
         return False
 
-    def has_own_history(self, handle: Handle) -> bool:
-        return False
+    def history_rule(self, handle: Handle) -> Any:
+        """What gives a result its history, if taking its views of its base again would lose part of that."""
 
     def lower_rule(self, call: Call) -> None:
         """Gradient rules change no value."""

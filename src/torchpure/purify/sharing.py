@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torchpure._torch.symbols import Size
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import located
+from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.purify.memory import holds
 from torchpure.tracing.trace import Handle, Storage, Trace
@@ -118,10 +119,14 @@ def _merge(trace: Trace, accesses: list[Access]) -> None:
         access.group = leader(index)
 
 
+def _in_bytes(layout: Layout) -> set[Size]:
+    return {stride * layout.dtype.itemsize for stride in layout.strides}
+
+
 def _check_batches(trace: Trace, one: Access, other: Access) -> None:
     """Under `vmap` each sample's windows tell the truth only if the batches advance together."""
     strides = [
-        batch and set(batch.layout.strides) - set(access.handle.layout.strides)
+        batch and _in_bytes(batch.layout) - _in_bytes(access.handle.layout)
         for access in (one, other)
         for batch in [access.handle.storage.facts.batched]
     ]

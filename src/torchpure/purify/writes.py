@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchpure._torch.dispatch import undisturbed
+from torchpure._torch.dispatch import undisturbed, vmap_randomness
 from torchpure._torch.symbols import Size
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, items_in, map_variables, variables_in
@@ -42,7 +42,7 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     builder = lowering.builder
     twin, args, kwargs = twin_call(facts, call.args, call.kwargs)
     # Several pure foreach operators have faulty derivatives, which their in-place forms do not share.
-    doubtful = facts.foreach or (call.effect and twin.name in exceptions.WRONG_DERIVATIVE)
+    doubtful = facts.foreach or "_foreach_" in facts.name or (call.effect and twin.name in exceptions.WRONG_DERIVATIVE)
     if lowering.gradients and call.tracked and doubtful:
         if any(lowering.read(handle).differentiable for handle in call.operands):
             return lower_on_copies(lowering, call)
@@ -66,20 +66,35 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     builder, target = lowering.builder, call.written[0]
     layout = target.layout
     order = range(len(layout.shape)) if layout.contiguous else rehearsal.drawing_order(facts.name, layout)
-    if order is None or (call.op is RANDOM_FROM and call.args[2] is None):
+    # Under `vmap` the other twins draw anew for each sample, whatever `randomness` says, and this one needs no batch.
+    batched = lowering.on_copies is on_copies.run_on_copies and vmap_randomness()
+    if batched and "different" in batched and not _is_whole_batch(target):
+        cause = f"{call.op} fills a part of a batch, and eager's numbers for that depend on where `vmap` keeps it."
+        raise CaptureError(f"{located(cause, call.origin)}\nDraw a new tensor, and copy it.")
+    if order is None or (call.op is RANDOM_FROM and call.args[2] is None) or (batched and facts.name != "bernoulli_"):
         return lower_on_copies(lowering, call)
-    old = builder.permute(lowering.without_gradient(lowering.read(target)), order)
+    if batched:
+        old = builder.call(aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device)
+    else:
+        old = lowering.detach(lowering.read(target))
+    old = builder.permute(old, order)
     old = builder.with_strides(old, old.layout.reshaped(old.layout.shape))
     twin, args, kwargs = twin_call(facts, (old, *call.args[1:]), call.kwargs)
     drawn = builder.permute(builder.call(twin.op, *args, **kwargs), inverse_permutation(order))
     _hand_over(lowering, call, [lowering.copied(call, target, drawn)])
 
 
+def _is_whole_batch(handle: Handle) -> bool:
+    batch, origin = handle.storage.facts.batched, handle.storage.origin.layout
+    return handle.layout.dense and handle.layout.count == origin.count and (batch is None or batch.layout.dense)
+
+
 def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:
     """`values` has the call's new tensors, then each written one."""
     facts, fresh = facts_of(call.op), call.results
     values = lowering.finished(call, values, [*fresh, *call.written])
-    lowering.define(fresh, values[: len(fresh)])
+    new = values[: len(fresh)]
+    lowering.define(fresh, new if facts.builtin else [lowering.without_derivative(call, value) for value in new])
     hidden = facts.name in exceptions.UNVERSIONED_WRITERS
     for handle, value in zip(call.written, values[len(fresh) :]):
         tracked = call.tracked and facts.builtin and (not hidden or handle is call.args[0])

@@ -81,11 +81,14 @@ def _replay(stages: Stages, gradients: bool) -> Function | None:
 
 
 def _is_as_in_eager(call: Call, gradients: bool) -> bool:
-    """A trace has no call that enlarges a storage, and says `set_` and `resize_` by views, which have a gradient."""
+    """A trace has no call that enlarges a storage, and says `set_`, `t_` and `resize_` by views."""
     if not isinstance(call.op, OpOverload):
         return False
     noted = [item.storage.facts for item in (*call.operands, *call.results) if isinstance(item, Handle)]
-    if any(facts.regraded or facts.grown_from is not None or (gradients and facts.windows) for facts in noted):
+    if any(
+        facts.regraded or facts.reshaped or facts.grown_from is not None or (gradients and facts.windows)
+        for facts in noted
+    ):
         return False
     # A call that writes lists only its new tensors, which must be all that it returns.
     return not (call.written and call.results) or len(call.results) == len(facts_of(call.op).returns) > 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.dispatch import is_under_transform, no_autocast
+from torchpure._torch.dispatch import (
+    forward_mode_is_active,
+    is_under_transform,
+    no_autocast,
+    transforms_are_active,
+    vmap_randomness,
+)
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.settings import without_users_modes
 from torchpure.emit.python import Function, to_python
@@ -32,7 +38,7 @@ class Runners:
 
     def run(self, entry: Entry) -> Any:
         wanted = entry.wanted
-        key = entry.apart if wanted is None else (wanted, entry.apart, is_under_transform())
+        key = entry.apart if wanted is None else (wanted, entry.apart, is_under_transform() and _transforms())
         if key not in self.built:
             with self.boundary.lock:
                 self.built[key] = self.built.get(key) or self._build(entry)
@@ -79,6 +85,11 @@ class Runners:
             lowered = stages.for_gradients(entry.wanted)
             pure, epilogue = differentiable(stages, lowered.graph, self.compiler), to_python(lowered.epilogue)
         return lambda *inputs: epilogue(*inputs, *pure(*protected(inputs[:count]), *inputs[count:]))
+
+
+def _transforms() -> Hashable:
+    """What a graph for gradients depends on."""
+    return transforms_are_active(), forward_mode_is_active(), vmap_randomness()
 
 
 def _tracks_gradients(trace: Trace, wanted: Sequence[bool]) -> bool:

@@ -14,7 +14,7 @@ from torchpure.layout.layout import Layout
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.results import Result
 from torchpure.ops.twins import with_same_arguments
-from torchpure.tracing.trace import Call, Family, Handle
+from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -23,7 +23,6 @@ aten = torch.ops.aten
 UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 """Autograd takes each of their pieces for a new tensor, with a version counter of its own."""
 _TANGLING = (aten.expand.default, aten.unfold.default)
-_DETACHING = (aten.detach.default, aten.view.dtype)
 
 
 def record_view(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -62,12 +61,7 @@ def _child(call: Call, parent: Handle, result: Result) -> Handle:
 
 
 def _derived(call: Call, parent: Handle, layout: Layout, offset: Size) -> Handle:
-    family = parent.family
-    if call.op in _DETACHING:
-        family = Family(False, True, family.versioned)
-    elif not call.tracked:
-        family = Family(family.requires_grad, family.detached, family.versioned)
-    handle = Handle(layout, offset, parent.storage, family)
+    handle = Handle(layout, offset, parent.storage, parent.family.for_view(call.op, call.tracked))
     handle.parent, handle.view = parent, call
     handle.tangled = parent.tangled or call.op in _TANGLING
     return handle

@@ -65,6 +65,8 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
     rule = gradient_rules.Hook(None if hook is None else callback, removable)
     handle = recorder.handle_of(tensor)
     recorder.add(rule, (handle, closure), {}).tracked = True
+    if recorder.twins.first_handles.get(id(tensor), handle) is not handle:
+        recorder.trace.lost_gradient = "it puts a hook on an input after changing that input's metadata"
     noted = handle.storage.noting()
     noted.regraded, noted.hooked[handle] = True, _is_base(recorder, handle)
 

@@ -58,7 +58,11 @@ def record(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> An
         cause = f"{op} is called inside a torch.func transform."
         raise recorder.refusal(cause, "Call the transform inside the body, or apply it to the captured program.")
     if op.name() in _RECORDERS:
-        return _RECORDERS[op.name()](recorder, *args, **kwargs)
+        recorder.open_bodies += 1
+        try:
+            return _RECORDERS[op.name()](recorder, *args, **kwargs)
+        finally:
+            recorder.open_bodies -= 1
     if (inline := higher_order.as_plain_calls(op)) is not None:
         return inline(*args, **kwargs)
     raise recorder.refusal(f"The higher-order operator {op} is not supported.", "Write it with plain operators.")

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import HigherOrderOperator, dispatch, tensors
 from torchpure._torch.fakes import FakeTensor
-from torchpure.ir.graph import map_nest
+from torchpure.ir.graph import items_in, map_nest
 from torchpure.tracing import higher_order
 from torchpure.tracing.autograd_handlers import make_leaf
 from torchpure.tracing.handlers import HANDLERS
@@ -52,7 +52,7 @@ class Interceptor(TorchFunctionMode):
                 result = handler(self, function, swapped, named)
             elif kwargs and kwargs.get("requires_grad"):
                 result = make_leaf(self, function, swapped, named)
-            elif foreign or dispatch.count_dispatch_modes() > 1:
+            elif foreign or recorder.has_signs or dispatch.count_dispatch_modes() > 1:
                 result = self.run(function, swapped, named)
             else:
                 result = function(*swapped, **named)
@@ -91,13 +91,16 @@ class Interceptor(TorchFunctionMode):
         if self.recorder.autograd:
             return function(*args, **kwargs)
         wrappers = wrappers_in([*args, *kwargs.values()])
-        if not wrappers and dispatch.count_dispatch_modes() <= 1:
+        if not wrappers and dispatch.count_dispatch_modes() <= 1 and not self._meets_signs(args):
             return function(*args, **kwargs)
         # Only autograd knows which writes to a wrapper it forbids.
         watched = [(w, tensors.version_of(w)) for w in wrappers if self.recorder.twins.differentiable_wrappers]
-        # Eager takes composites apart before a subclass or the program's own mode sees them.
+        # Eager takes composites apart before a subclass or the program's own mode sees them, or a sign is resolved.
         with dispatch.with_autograd():
             result = function(*args, **kwargs)
         if watched and torch.is_grad_enabled() and any(tensors.version_of(w) != version for w, version in watched):
             self.recorder.need_autograd()
         return result
+
+    def _meets_signs(self, args: Sequence[Any]) -> bool:
+        return self.recorder.has_signs and any(item.is_conj() or item.is_neg() for item in items_in(args, StandIn))

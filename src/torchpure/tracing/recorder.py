@@ -69,6 +69,10 @@ class Recorder(DispatchMode):
         self.made: list[weakref.ref[StandIn]] | None = None
         """Every stand-in, where a caller asks which of them are still in use."""
         self.hooks: list[Any] = []
+        self.has_signs = False
+        """Whether some stand-in has a conjugate or negative bit."""
+        self.open_bodies = 0
+        """How many branches or loops are being recorded."""
         self.closed = False
 
     # Stand-ins and handles
@@ -76,6 +80,8 @@ class Recorder(DispatchMode):
     def standin_for(self, handle: Handle) -> StandIn:
         standin = StandIn.make(handle.layout, handle.offset)
         standin.handle, standin.recorder = handle, self
+        if handle.layout.conjugate or handle.layout.negative:
+            self.has_signs = True
         if self.made is not None:
             self.made.append(weakref.ref(standin))
         return standin
@@ -85,6 +91,12 @@ class Recorder(DispatchMode):
             tensor = self.swap(tensor)
         handle: Handle = tensor.handle or self.twins.lift_again(tensor)
         return handle
+
+    def resume(self, standin: StandIn, handle: Handle) -> None:
+        """Gives a handle in the present trace to a stand-in that has been computed."""
+        if standin.handle is None and self.made is not None:
+            self.made.append(weakref.ref(standin))
+        standin.handle = handle
 
     def standins_in_use(self) -> list[StandIn]:
         """Those that anything still refers to, other than the twins of inputs."""

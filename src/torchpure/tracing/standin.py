@@ -25,6 +25,8 @@ class StandIn(Shell):
     """None once `functionalize` has computed the value, until the tensor is used again."""
     recorder: Recorder
     computed: torch.Tensor | None = None
+    temporary: tuple[Any, Handle] | None = None
+    """Under `functionalize`: its memory, if the function made that before the present trace, and its last handle."""
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -15,21 +15,33 @@ from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window
 from torchpure.ops.inference import Shapes
 
+_DETACHING = (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
+
 
 class Family:
     """Tensors that autograd treats as a base and its views. `detach` starts a new family in the same memory."""
 
-    __slots__ = ("detached", "frozen", "leaf", "requires_grad", "versioned")
+    __slots__ = ("detached", "frozen", "leaf", "requires_grad", "tangents", "versioned")
 
     def __init__(self, requires_grad: bool = False, detached: bool = False, versioned: bool = True) -> None:
         self.requires_grad = requires_grad
         self.detached = detached
-        """False for a view made under `no_grad`, through which forward-mode tangents still flow."""
+        self.tangents = self
+        """The family that it is one with in forward mode, which sees through a view made under `no_grad`."""
         self.versioned = versioned
         """False under `.data`, whose writes leave the version counter alone."""
         self.leaf = False
         self.frozen: Handle | None = None
         """The handle that `requires_grad_(False)` replaced."""
+
+    def for_view(self, op: Any, tracked: bool) -> Family:
+        if op in _DETACHING:
+            return Family(False, True, self.versioned)
+        if tracked:
+            return self
+        family = Family(self.requires_grad, self.detached, self.versioned)
+        family.tangents = self.tangents
+        return family
 
 
 class Storage:

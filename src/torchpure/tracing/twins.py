@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -228,7 +228,9 @@ class Twins:
         if is_batched(tensor) or (is_transformed(tensor) and tensors.unwrapped(tensor).dim() != tensor.dim()):
             storage.noting().batched = window_of(tensor)[1]
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
-        base = tensors.base_of(tensor)
+        # Asking a stale view for its history may take the view again.
+        with self.recorder.unobserved() if tensor.requires_grad and tensors.is_view(tensor) else nullcontext():
+            base = tensors.base_of(tensor)
         handle.family.leaf = tensor.requires_grad and base.is_leaf
         handle.family = self.families.setdefault(id(base), handle.family)
         self.recorder.trace.inputs.append(handle)
@@ -243,11 +245,10 @@ class Twins:
 
     def lift_again(self, standin: StandIn) -> Handle:
         """After `functionalize` has computed a stand-in's value, that value is an input of the next trace."""
-        handle = standin.handle = self.add_input(computed_value(standin))
+        handle = self.add_input(computed_value(standin))
         if id(standin) in self.originals:
             self.first_handles[id(standin)] = handle
-        assert self.recorder.made is not None
-        self.recorder.made.append(weakref.ref(standin))
+        self.recorder.resume(standin, handle)
         return handle
 
     def position_of(self, twin: torch.Tensor) -> int | None:
