@@ -62,14 +62,17 @@ class Writer:
         return self.random.random() < share
 
     def run(self, statement):
-        """Returns whether eager accepts the statement."""
+        """Returns whether eager accepts the statement, and gives no integer a history, as `fill_` can."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 exec(statement, self.names)
         except Exception:
             return False
-        return True
+        return not self.has_integer_history()
+
+    def has_integer_history(self):
+        return any(self.names[name].requires_grad and _is_integer(self.names[name]) for name in self.tensors)
 
     def tensor(self):
         """Mostly a recent one, so that chains grow."""
@@ -292,6 +295,13 @@ class Writer:
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]
         statement = self.pick(*(common if self.chance(0.7) else unusual + self.rare_writes(name, operand)))
+        mixes = type(self.names[name]) is torch.Tensor and any(
+            type(self.names[other]) is not torch.Tensor
+            for other in self.tensors
+            if re.search(rf"\b{other}\b", statement)
+        )
+        if mixes and self.features.gradients:  # The class of eager's gradient then depends on which way it comes.
+            return f"{name}.add_(1)"
         factors = re.findall(r"\.(?:addc)?mul_\((\w+)", statement)
         if any(
             torch._C._is_alias_of(self.names[name], self.names[other]) for other in factors if other in self.tensors
@@ -337,7 +347,19 @@ class Writer:
             return f"{new} = {self.view(name) if kind < 0.4 else self.value(name)}", new
         if kind < 0.6 and self.features.gradients:
             return f"hook({name})", None
-        return (self.metadata(name) if kind > 0.95 and not self.features.subclasses else self.write(name)), None
+        return (self.metadata(name) if kind > 0.95 and self.may_reshape(name) else self.write(name)), None
+
+    def may_reshape(self, name):
+        """Eager's autograd takes some views again by their calls, and forgets a later change of their metadata."""
+        base = self.names[name]._base
+        by_calls = base is not None and any(
+            t.is_complex() or t.is_neg() for t in (base, *map(self.names.get, self.tensors))
+        )
+        return not (self.features.subclasses or (self.features.gradients and by_calls))
+
+
+def _is_integer(tensor):
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _is_plain(tensor):
@@ -362,7 +384,7 @@ def generate(random, features):
         if writer.run(statement):
             body.append(statement)
             writer.tensors += [new] if new else []
-        elif writer.chance(0.02):
+        elif writer.chance(0.02) and not writer.has_integer_history():
             body.append(statement)
             break
         else:

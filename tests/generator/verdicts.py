@@ -19,6 +19,9 @@ REFUSALS = (
     "after a write through another one",
     "a subclass, by a write",
     "fills a part of a batch",
+    "An expanded buffer shares memory",
+    "writes windows that overlap each other",
+    "A write meets a conjugate",
     "conjugate or negative bit",
     "a forward and a backward graph cannot",
 )
@@ -44,7 +47,9 @@ def known_difference(sample, eager_error, error):
     eager, ours = str(eager_error), str(error)
     cases = {
         "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
-        "two faults in one statement": "single memory location" in ours and eager_error is not None,
+        "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
+        "two faults in one statement": eager_error is not None
+        and any(text in ours for text in ("single memory location", "a leaf Variable")),
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
         "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
         "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,
@@ -59,5 +64,7 @@ def of_report(report, sample):
     only_gradients = all(item.kind == "gradient" for item in report.differences)
     if only_gradients and "eager gives a history that autograd refuses" in report.differences[0].detail:
         return Verdict("known", "a stale piece")
+    if only_gradients and ".data" in sample.source and "modified by an inplace operation" in str(report):
+        return Verdict("known", "a saved tensor written through .data")
     in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
     return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))

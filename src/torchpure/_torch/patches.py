@@ -18,6 +18,7 @@ from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import _CheckpointFrame
 
 from torchpure._torch import arithmetic
 from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
@@ -49,6 +50,7 @@ _BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
 _REDUCE: Any = torch.Tensor.__reduce_ex__
+_SAVE_INPUTS: Any = _CheckpointFrame.save_inputs
 _MATERIALIZE: Any = UninitializedTensorMixin.materialize
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
@@ -233,6 +235,8 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         # A compiled function runs as plain Python, and `fullgraph=True` does not count that against it.
         _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
         _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
+        # A checkpoint saves its arguments where no mode sees it, and must see the versions that the program moves.
+        _redirect(_CheckpointFrame, "save_inputs", lambda listener, *args: _SAVE_INPUTS(*listener.swap(args))),
         _redirect(torch.utils.dlpack, "to_dlpack", _to_dlpack),
         _redirect(torch.ScriptMethod, "__call__", partial(_unannounced, torch.ScriptMethod.__call__)),
         _redirect(torch, "to_dlpack", _to_dlpack),

@@ -84,7 +84,7 @@ class Boundary:
         self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
         self._rebound = [position for position, handle in enumerate(handles) if handle in self.trace.rebound]
         self._has_places = bool(recording.identical or self.overlap.placed or self._rebound)
-        self._follows_addresses = self._has_places or bool(self.overlap.written)
+        self._follows_addresses = self._has_places or bool(self.overlap.written or self.overlap.relatives)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:

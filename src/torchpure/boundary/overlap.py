@@ -64,6 +64,12 @@ class OverlapGuard:
             index for index, access in enumerate(accesses) if access.handle.storage.facts.hooked.get(access.handle)
         )
         self.hooked_bases = list(hooked) if self.written else []
+        # A write to any view of a base changes the way that a gradient takes through a window or a hook.
+        watching = [
+            i for i, a in enumerate(accesses) if a.handle.storage.facts.windows or a.handle.storage.facts.hooked
+        ]
+        self.relatives = [*self.merged, *((i, j) for i in watching for j in self.moving if i != j)]
+        """Pairs of inputs for which it matters whether they are views of one tensor."""
         self._last: tuple[Reaches | None, list[int], bool] = None, [], True
         """The last addresses that passed only on a closer look, and the answer."""
 
@@ -196,7 +202,7 @@ class OverlapGuard:
 
     def check_gradients(self, parts: Sequence[torch.Tensor]) -> None:
         """What autograd would say to the writes, before any is made."""
-        for first, second in self.merged:
+        for first, second in self.relatives:
             related = self.accesses[first].handle.family is self.accesses[second].handle.family
             if (tensors.base_of(parts[first]) is tensors.base_of(parts[second])) != related:
                 if parts[first].requires_grad or parts[second].requires_grad:

@@ -25,7 +25,7 @@ _NUMBERS = {torch.SymInt: 2, torch.SymFloat: 2.5, torch.SymBool: True}
 def fastest_callable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
     if type(op) is not OpOverload or op.namespace != "aten":
         return fast_callable(op)
-    key = op, _kind(args), *((name, _kind(item)) for name, item in kwargs.items())
+    key = op, tuple(map(_kind, args)), *((name, _kind(item)) for name, item in kwargs.items())
     if key not in _chosen:
         with undisturbed(), warnings.catch_warnings():
             warnings.simplefilter("error")  # A binding that warns of deprecation is not the operator.

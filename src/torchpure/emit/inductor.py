@@ -42,7 +42,7 @@ def executable(stages: Stages, example: list[Any], in_place: bool) -> Function:
     uncompiled = partial(execution.executable, stages, example, None, in_place)
     values = [*stages.graph.inputs, *(result for node in stages.graph.nodes for result in node.results)]
     layouts = {value.layout for value in values if isinstance(value, Value)}
-    if not stages.graph.nodes or any(layout.conjugate or layout.negative for layout in layouts):
+    if not stages.graph.nodes or any(layout.has_sign for layout in layouts):
         return uncompiled()  # Inductor's kernels read memory as it lies, without these lazy signs.
     if any(layout.device.type == "cpu" for layout in layouts) and (names := inductor.missing_cpp_compiler()):
         raise RuntimeError(

@@ -14,7 +14,7 @@ from torchpure.emit.fx import Metadata
 from torchpure.exporting.guards import guard_code
 from torchpure.exporting.plan import Plan
 from torchpure.passes.pipeline import Passes
-from torchpure.passes.portable import portable
+from torchpure.passes.portable import portable, with_lasting_checks
 from torchpure.stages import fake_mode_for, tracer_for
 from torchpure.tracing.collector import fewer_collections
 
@@ -38,7 +38,7 @@ def export(
     recording = tracer_for(module, args, kwargs, dynamic_shapes, decompositions, assume_branches).record()
     plan = Plan(module, recording, differentiable=True)
     shapes, state = recording.trace.shapes, {member.value for member in plan.interface.members}
-    graph = passes.apply(portable(plan.graph, shapes, plan.interface.written, state), shapes)
+    graph = with_lasting_checks(passes.apply(portable(plan.graph, shapes, plan.interface.written, state), shapes))
     guards = guard_code(recording, plan.interface.arguments.slots)
     program = to_exported_program(graph, plan.interface, Metadata(fake_mode_for(recording), module), guards)
     on_meta = any(handle.layout.device.type == "meta" for handle in recording.trace.inputs)

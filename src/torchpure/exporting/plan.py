@@ -152,6 +152,8 @@ class Plan:
 
     def _new_contents(self, given: Value, handle: Handle) -> Value:
         value = self.outputs.of(handle)
+        if value.differentiable and handle.layout.overlaps_itself:
+            self.lowering.doubtful.append(value)  # The copy into it would count a shared element's gradient twice.
         if value.differentiable or handle.storage.facts.tracked_write:
             return self.lowering.with_failing_gradient(value)
         if given.differentiable:

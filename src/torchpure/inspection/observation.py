@@ -155,7 +155,7 @@ class Observation:
         )
         if is_flattenable(tensor):
             self.facts[kind, name] = Phrase(f"{tensor.dtype} {'nested' if tensor.is_nested else list(tensor.shape)}")
-            if not tensor.is_nested:
+            if not tensor.is_nested and tensor.numel():
                 self.traits["strides", name] = _strides_of(tensor)
             for part, inner in inner_tensors(tensor).items():
                 self._note_tensor(kind, f"{name}.{part}", inner)

@@ -79,6 +79,10 @@ class Layout:
         return self.marked(torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta"))
 
     @cached_property
+    def has_sign(self) -> bool:
+        return self.conjugate or self.negative
+
+    @cached_property
     def count(self) -> Size:
         return math.prod(self.shape)
 

@@ -126,7 +126,9 @@ class LiveRecorder(Recorder):
         storages = () if self.has_returned else {standin.handle.storage: None for standin in in_use}  # type: ignore[union-attr]
         origins = [storage.origin for storage in storages if is_temporary(storage)]
         parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
-        self.trace = Trace(shapes=trace.shapes, has_subclasses=trace.has_subclasses)
+        self.trace = Trace(
+            shapes=trace.shapes, has_subclasses=trace.has_subclasses, hooks_an_input=trace.hooks_an_input
+        )
         self.made, twins.real_parts, twins.families = [], [], {}
         self.storages.clear()
         self.segments += 1

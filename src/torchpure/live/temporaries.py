@@ -51,7 +51,7 @@ class Temporary:
 def is_temporary(storage: Storage) -> bool:
     layout = storage.origin.layout
     whole = layout.dense and storage.facts.grown_from is None
-    return storage.space is None and whole and not (layout.conjugate or layout.negative)
+    return storage.space is None and whole and not layout.has_sign
 
 
 class Temporaries:

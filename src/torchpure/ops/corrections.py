@@ -19,13 +19,19 @@ def fake_result(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     """Takes and returns fake tensors, inside their mode."""
     if facts.op in RULES and (result := RULES[facts.op](*args, **kwargs)) is not None:
         return result
-    if not facts.builtin or facts.view or facts.written:
+    if facts.builtin and facts.view:
+        try:
+            return facts.op(*args, **kwargs)
+        except ValueError as error:  # Only the rules for symbols raise this type.
+            raise RuntimeError(*error.args) from None
+    if not facts.builtin or facts.written:
         return facts.op(*args, **kwargs)
     try:
         result = facts.op(*args, **kwargs)
     except Exception as error:
         return _instead_of(error, facts, *_described(args, kwargs))
-    if facts.name in exceptions.DOUBTFUL_LAYOUTS or (facts.pointwise and _strides_can_differ(args, result)):
+    follows_strides = facts.pointwise or (facts.name in exceptions.FOLLOW_STRIDES and not Layout.of(args[0]).dense)
+    if facts.name in exceptions.DOUBTFUL_LAYOUTS or (follows_strides and _strides_can_differ(args, result)):
         return _as_the_kernel_has_it(result, facts, *_described(args, kwargs))
     return result
 

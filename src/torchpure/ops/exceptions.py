@@ -33,6 +33,9 @@ DOUBTFUL_LAYOUTS = frozenset(
     }
 )
 
+# Like pointwise operators, they order their result's dimensions by the operand's strides.
+FOLLOW_STRIDES = frozenset({"_to_copy", "empty_like", "full_like", "ones_like", "zeros_like"})
+
 # Their new tensors are contiguous, and their pure twins' follow the operand.
 CONTIGUOUS_RESULTS = frozenset({"rrelu_with_noise"})
 

@@ -76,6 +76,8 @@ class _GraftOnView(_Graft):
 
 def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
     """For a result whose hook is on the carrier. After a write eager would skip the hook, and here autograd raises."""
+    if not carrier.requires_grad:
+        return view
     result: Tensor = _GraftOnView.apply(view, carrier, True)  # type: ignore[no-untyped-call]
     if result.requires_grad:
         result.register_hook(lambda _: None)  # Tells a program that writes this memory.
@@ -120,6 +122,16 @@ def once_each(value: Tensor, window: Tensor) -> Tensor:
     numbers = torch.arange(window.numel(), device=layout.device).view(layout.shape)
     owners = numbers.new_empty_strided(layout.shape, layout.strides).copy_(numbers)
     return torch.where(owners == numbers, value, without_gradient(value))
+
+
+def shared_evenly(value: Tensor, strides: Sequence[Any]) -> Tensor:
+    """Where these strides show an element several times, each gets an equal part of the gradient of any."""
+    span = Layout.make(value.dtype, value.device, value.shape, strides).span
+    places = torch.arange(span, device=value.device).as_strided(value.shape, strides).flatten()  # type: ignore[arg-type]
+    sums, counts = (
+        value.new_zeros(span).index_add(0, places, item.flatten())[places] for item in (value, torch.ones_like(value))
+    )
+    return graft(value.contiguous(), (sums / counts).view(value.shape), True)
 
 
 def with_gradients_of(values: list[Tensor], carriers: list[Tensor]) -> list[Tensor]:

@@ -55,6 +55,10 @@ def window(parent: Tensor, shape: Sequence[Size], strides: Sequence[Size], shift
     return parent.as_strided(shape, strides, parent.storage_offset() + shift)
 
 
+def data_of(tensor: Tensor) -> Tensor:
+    return tensor.data
+
+
 def untracked(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
         return op(*args, **kwargs)

@@ -104,7 +104,7 @@ def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]
     memories: dict[int, torch.Tensor] = {}
     views: list[Callable[[], torch.Tensor]] = []
     for operand, layout, (memory, start, *_) in zip(operands, layouts, windows):
-        if sharers[memory] == 1 and not (layout.overlaps_itself or layout.conjugate or layout.negative):
+        if sharers[memory] == 1 and not (layout.overlaps_itself or layout.has_sign):
             views.append(partial(operand.new_empty_strided(layout.shape, layout.strides).copy_, operand))
             continue
         if memory not in memories:

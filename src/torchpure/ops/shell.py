@@ -30,7 +30,7 @@ class Shell(torch.Tensor):
             storage_size=_STORAGE_BYTES,
         )
         tensors.forbid_data_pointer(shell)  # C++ that no mode sees must raise, and not read a null pointer.
-        if layout.conjugate or layout.negative:
+        if layout.has_sign:
             layout.marked(shell)
         return shell
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpure._torch import OpOverload
 from torchpure.ir.graph import Graph, Node, Value, map_variables, variables_in
 from torchpure.ops.builder import Builder
+from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.decompose import Table, decompose
 from torchpure.passes.rewrite import KEEP, rewrite
@@ -54,12 +56,28 @@ def portable(graph: Graph, shapes: Shapes, written: Sequence[Value], state: Coll
     return graph
 
 
+def with_lasting_checks(graph: Graph) -> Graph:
+    """An unused call stays for the error that it may raise. fx would drop it, unless an assertion reads its result."""
+    checks = [node for node in graph.nodes if node.effect and isinstance(node.op, OpOverload) and node.results]
+    checks = [node for node in checks if facts_of(node.op).builtin and not facts_of(node.op).seeded]
+    if not checks:
+        return graph
+    used = {*variables_in(graph.outputs), *(operand for node in graph.nodes for operand in node.operands)}
+    unused = {node for node in checks if isinstance(node.results[0], Value) and used.isdisjoint(node.results)}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node)
+        if node in unused:
+            nodes.append(Node(aten._assert_tensor_metadata.default, node.results[:1], {}, None, node.origin, True))
+    return replace(graph, nodes=nodes)
+
+
 def _with_opaque_reads(graph: Graph, shapes: Shapes, single: set[Value]) -> Graph:
     """AOTInductor 2.13 takes a buffer of one element for a constant, written or not, unless a reduction reads it."""
     reads: dict[Value, Value] = {}
 
     def rule(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if single.isdisjoint(node.operands):
+        if single.isdisjoint(node.operands) or node.op is aten.as_strided.default:  # That reads the memory around it.
             return KEEP
         for value in node.operands:
             if value in single and value not in reads:

@@ -41,10 +41,12 @@ class _Binder:
         for value in values:
             for dim, size in enumerate(value.layout.shape):
                 self._offer(size, aten.sym_size.int, (value, dim))
+        # The size of the memory around an input may hold a stride's symbol, and cannot be solved for it.
+        shown = self.defined - {expression_of(stride) for stride in getattr(self.environment, "strides", ())}
         for value in values:
             for dim, stride in enumerate(value.layout.strides):
                 # A back end may change strides, so one is read only for a symbol that no size shows.
-                if isinstance(stride, torch.SymInt) and not expression_of(stride).free_symbols <= self.defined:
+                if isinstance(stride, torch.SymInt) and not expression_of(stride).free_symbols <= shown:
                     self._offer(stride, aten.sym_stride.int, (value, dim))
         if self.is_body:
             self._assert_what_is_ready()  # No call defines a loop's carried integer.

@@ -25,7 +25,7 @@ def can_lower(lowering: Lowering, call: Call, overlapped: list[Handle]) -> bool:
 
     def is_plain_window(handle: Handle) -> bool:
         root = lowering.memories[handle.storage].window.layout
-        signed = any(layout.conjugate or layout.negative for layout in (root, handle.layout))
+        signed = any(layout.has_sign for layout in (root, handle.layout))
         return root.dense and root.dtype == handle.layout.dtype and not signed and not handle.layout.empty
 
     return (

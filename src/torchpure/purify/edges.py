@@ -16,6 +16,7 @@ import torch
 from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure._torch.symbols import surely
 from torchpure.ir.graph import Value, map_variables, variables_in
+from torchpure.ops import gradient_rules
 from torchpure.ops.facts import facts_of
 from torchpure.purify.log import Log, derive
 from torchpure.purify.memory import Memory, holds
@@ -44,8 +45,8 @@ class Edges:
         self.writes: Counter[Memory] = Counter()
         self.taken: dict[Handle, int] = {}
         """The version at which each view was taken."""
-        self.hooked: dict[Handle, int] = {}
-        """The version at which each handle last got a hook."""
+        self.diverted: dict[Handle, int] = {}
+        """The version at which each handle last got a hook, or was reshaped behind one."""
         self.views: dict[Handle, Edge] = {}
         self.hooked_bases = {h.family: h for h in lowering.trace.inputs if h.storage.facts.hooked.get(h)}
         self.bases: dict[Family, tuple[Handle, Value]] = {}
@@ -74,18 +75,23 @@ class Edges:
 
     def for_hook(self, memory: Memory, handle: Handle) -> Value:
         """A hook also sees the uses that came before a write which autograd did not see."""
-        self.hooked[handle] = self._version(handle)
+        self.diverted[handle] = self._version(handle)
         return self.bases[handle.family][1] if self._is_base(handle) else self._edge(memory, handle).value
 
-    def passes_a_hook(self, view: Handle) -> bool:
+    def is_diverted(self, view: Handle, by_windows: bool = False) -> bool:
         """Whether the view's gradient meets a hook on its way to the base."""
-        while view.parent is not None and not self._is_base(view):
-            if self.hooked.get(view) == self._version(view):
+        while view.view is not None and view.parent is not None and not self._is_base(view):
+            if self.diverted.get(view) == self._version(view):
                 return True
             if not self._follows_parent(view):
                 break
+            if by_windows and view.view.op is aten.as_strided.default:
+                return True
             view = view.parent
         return False
+
+    def is_stale(self, view: Handle) -> bool:
+        return self.taken.get(view, self._version(view)) != self._version(view)
 
     def _is_base(self, handle: Handle) -> bool:
         return handle.family in self.bases and self.bases[handle.family][0] is handle
@@ -97,7 +103,7 @@ class Edges:
         version, writes, given = self._version(handle), self.writes[memory], self.lowering.values
         missing, step = [], handle
         while step not in self.views or self.views[step].version != version:
-            if step in given and not version:
+            if step in given and not version and step.family not in self.bases:
                 self.views[step] = Edge(given[step], 0, 0)
                 break
             missing.append(step)
@@ -105,6 +111,8 @@ class Edges:
                 break
             step = step.parent  # type: ignore[assignment]
         for step in reversed(missing):
+            if self.is_stale(step) and _is_replayed_outside(step):
+                self._give_up(step)
             value = self._from_parent(memory, step) if self._follows_parent(step) else self._from_log(memory, step)
             self.views[step] = Edge(self._apart(value) if step in step.storage.facts.hooked else value, version, writes)
         return self.views[handle]
@@ -118,6 +126,8 @@ class Edges:
         builder, parent = self.lowering.builder, self.read(memory, handle.parent)
         if handle.view.op is not aten.as_strided.default:
             return derive(builder, memory.place_of(handle), {memory.place_of(handle.parent): parent})
+        if handle.storage.facts.hooked and handle.parent.layout.overlaps_itself and not self.lowering.portable:
+            parent = self.lowering.rule(gradient_rules.shared_evenly, parent, handle.parent.layout.strides)
         return memory.read(self._through(memory, handle.parent, parent), handle)
 
     def _through(self, memory: Memory, handle: Handle, value: Value) -> Log:
@@ -140,10 +150,23 @@ class Edges:
         targets = variables_in(call.args[:1])
         if not any(map(self.lowering.tells_views_apart, targets)):
             return call
+        for target in targets:
+            # Below autograd, a write through a sign is a clone, a write to that, and a copy back.
+            if target.layout.has_sign and self.is_diverted(target, by_windows=True):
+                self._give_up(target)
         call = copy.copy(call)
         call.args = (map_variables(call.args[0], self._stale), *call.args[1:])
         call.written = [*variables_in(call.args[:1]), *call.written[len(targets) :]]
         return call
+
+    def _give_up(self, handle: Handle) -> None:
+        memory = self.lowering.memories[handle.storage]
+        self.lowering.log_of(memory)
+        if handle.family in memory.logs and (value := self._from_log(memory, handle)).differentiable:
+            cause = "A write meets a conjugate, negative or complex view with a hook, or with `as_strided` outside it."
+            self.lowering.give_up(
+                value, f"{cause} That gradient cannot be had.", "Use resolve_conj() or clone() first."
+            )
 
     def _stale(self, handle: Handle) -> Handle:
         if handle.layout.empty:
@@ -172,13 +195,25 @@ class Edges:
                 self._rebase(memory, self.hooked_bases[handle.family])
 
     def _note_result(self, memory: Memory, handle: Handle) -> None:
-        if handle in handle.storage.facts.reshaped:
-            self._move_version(memory)
         self.taken[handle] = self._version(handle)
+        if handle in handle.storage.facts.reshaped:
+            self._note_reshaped(memory, handle)
         if handle.storage.facts.hooked.get(handle):
             self.hooked_bases[handle.family] = handle
             self.lowering.log_of(memory)
             self._rebase(memory, handle)
+
+    def _note_reshaped(self, memory: Memory, handle: Handle) -> None:
+        """After `t_`, the tensor's gradient goes the way that it went, and every other view is stale."""
+        self.lowering.log_of(memory)
+        edge = self._edge(memory, handle) if handle.family in memory.logs else None
+        is_diverted = self.is_diverted(handle, by_windows=True)
+        self._move_version(memory)
+        self.taken[handle] = version = self._version(handle)
+        if edge is not None:
+            self.views[handle] = edge._replace(version=version)
+        if is_diverted:
+            self.diverted[handle] = version
 
     def _move_version(self, memory: Memory) -> None:
         self.versions.update({member.family for member in memory.members})
@@ -187,3 +222,13 @@ class Edges:
         if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:
             self.bases[base.family] = base, self._apart(self._from_log(memory, base))
             memory.logs[base.family] = self._through(memory, *self.bases[base.family])
+
+
+def _is_replayed_outside(view: Handle) -> bool:
+    """Autograd takes a stale view again by its calls, `as_strided` included, if one of them changes a sign or dtype."""
+    kinds, leaves_parent = {(False, view.layout.dtype)}, False
+    while view.view is not None and view.parent is not None and view.parent.family is view.family:
+        kinds |= {(step.layout.has_sign, step.layout.dtype) for step in (view, view.parent)}
+        leaves_parent |= view.view.op is aten.as_strided.default and not holds(view.parent.window, view.window, surely)
+        view = view.parent
+    return leaves_parent and len(kinds) > 1

@@ -103,7 +103,7 @@ class _Epilogue:
         self.replayed: dict[Handle, Value] = dict(zip(self.trace.inputs, self.given))
         self.returned: dict[Handle, Value] = {}
         self.flat_roots: dict[Handle, Value] = {}
-        self.stale = _views_before_writes(lowering) if lowering.gradients else set()
+        self.stale = lowering.stale_views()
         self.writes = self.outputs.add_writes()
         self.position_of: dict[Handle, int] = {}
         self.result_outputs = [self._add_output(item) for item in results]
@@ -142,9 +142,9 @@ class _Epilogue:
 
     def laid_out(self, value: Value, handle: Value) -> Value:
         layout = handle.layout
-        if layout.conjugate or layout.negative:
+        if layout.has_sign:
             value = self.step(handover.with_signs, value, layout.conjugate, layout.negative, like=handle)
-        elif value.layout.conjugate or value.layout.negative:
+        elif value.layout.has_sign:
             value = self.step(handover.with_signs, value, False, False, like=handle)
         if layout.contiguous:
             return self.step(handover.contiguous, value, like=handle)  # type: ignore[no-any-return]
@@ -193,6 +193,8 @@ class _Epilogue:
                 )
             elif op is aten._unsafe_view.default:
                 op = aten.view.default
+            elif op is aten.detach.default and not step.family.versioned:
+                op = handover.data_of
             if step.family is not parent.family and not step.family.detached and self.lowering.gradients:
                 op, args = handover.untracked, (op, *args)
             bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), self.replayed)
@@ -288,19 +290,6 @@ def _write_with_history(target: torch.Tensor, value: torch.Tensor) -> None:
     # Until its history is read, a view passes for a leaf if its base has just got one.
     _ = target.grad_fn
     target.copy_(gradient_rules.once_each(value, target))
-
-
-def _views_before_writes(lowering: Lowering) -> set[Handle]:
-    stale: set[Handle] = set()
-    last_writes = {
-        storage: max(m.storage.facts.last_write for m in memory.members if m.family is storage.origin.family)
-        for storage, memory in lowering.memories.items()
-    }
-    for position, call in enumerate(lowering.trace.nodes if last_writes else ()):
-        for handle in call.results:
-            if handle.view is call and position < last_writes.get(handle.storage, -1):
-                stale.add(handle)
-    return stale
 
 
 def _same_memory(old: Handle, new: Handle) -> bool:

@@ -78,6 +78,16 @@ class GradientLowering(Lowering):
             cause = f"Gradients flow through one memory both as {memory.root.dtype} and as {handle.layout.dtype}."
             self.give_up(value, cause, "Give each dtype memory of its own.")
 
+    def _check_overlap(self, target: Handle, value: Value) -> None:
+        """Eager's gradient for a write to elements that repeat follows no rule but that for a plain view."""
+        base = target
+        while base.parent is not None and base.parent.family is base.family:
+            base = base.parent
+        is_own_base = base.storage.space is None or base.parent is not None
+        if (is_own_base and base.layout.overlaps_itself) or (target.layout.has_sign and target.layout.overlaps_itself):
+            cause = "The program writes windows that overlap each other, and eager's gradient for that cannot be had."
+            self.give_up(value, cause, "Write each element once, or write under no_grad.")
+
     def give_up(self, value: Value, cause: str, remedy: str) -> None:
         """The value's gradient cannot be had."""
         raise CaptureError(f"{located(cause, self.builder.origin)}\n{remedy}")
@@ -123,6 +133,7 @@ class GradientLowering(Lowering):
             self.open_log(memory, family if tracked else family.tangents)
         if value.differentiable and tracked:
             self._check_dtype(memory, handle, value)
+            self._check_overlap(handle, value)
         self.log_of(memory)
         for owner, log in memory.logs.items():
             if tracked and owner is family:
@@ -225,7 +236,7 @@ class GradientLowering(Lowering):
     def _sees_callers_uses(self, call: Call) -> bool:
         """Whether a hook on an input belongs on the caller's tensor. After a write, the new value stands for that."""
         handle = call.args[0]
-        relatives = [other for other in self.trace.inputs if other.family is handle.family]
+        relatives = [other for other in self.trace.inputs if _address_of(other) == _address_of(handle)]
         noted = [other.storage.facts for other in (*relatives, *self.memories[handle.storage].members)]
         if call.op.callback is None and any(facts.tracked_write for facts in noted):
             cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
@@ -255,12 +266,27 @@ class GradientLowering(Lowering):
         memory = self.memories[handle.storage]
         memory.write(self.open_log(memory, handle.family), handle, value)
 
+    def stale_views(self) -> set[Handle]:
+        """Those that are older than a write."""
+        last_writes = {
+            storage: max(m.storage.facts.last_write for m in memory.members if m.family is storage.origin.family)
+            for storage, memory in self.memories.items()
+        }
+        stale = set(filter(self.edges.is_stale, self.edges.taken))
+        for position, call in enumerate(self.trace.nodes if last_writes else ()):
+            stale.update(h for h in call.results if h.view is call and position < last_writes.get(h.storage, -1))
+        return stale
+
     def history_rule(self, handle: Handle) -> Any:
-        if self.edges.passes_a_hook(handle):
+        if self.edges.is_diverted(handle):
             return gradient_rules.as_hooked_view
         memory = self.memories.get(handle.storage)
         own_family = memory is not None and handle.family in memory.logs
         return gradient_rules.graft if own_family and handle.family is not handle.storage.origin.family else None
+
+
+def _address_of(handle: Handle) -> tuple[Any, Any]:
+    return handle.storage.space, handle.storage.address
 
 
 def _packed(value: Value) -> Any:

@@ -186,6 +186,9 @@ class Lowering:
         """Whether two views of the same elements of the handle's memory may get other gradients."""
         return False
 
+    def stale_views(self) -> set[Handle]:
+        return set()
+
     def history_rule(self, handle: Handle) -> Any:
         """What gives a result its history, if taking its views of its base again would lose part of that."""
 

@@ -50,7 +50,7 @@ def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[
         return value
     regroups = op is aten.view_as_complex.default or (bool(args) and args[0].itemsize != layout.dtype.itemsize)
     # Regrouping bytes needs adjacent, aligned elements. Even a value that is no view can have an offset.
-    if layout.conjugate or layout.negative or regroups:
+    if layout.has_sign or regroups:
         value = builder.packed(value)
     result: Value = builder.call(op, value, *args)
     return result

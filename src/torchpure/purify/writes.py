@@ -147,7 +147,9 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
     if any(target.layout.overlaps_itself for target in call.written):
         # Of these, eager lets only the first two fill a dimension that `expand` repeats.
         allowed = call.op in (aten.fill_.Scalar, aten.zero_.default) or not call.written[0].layout.repeated_dims
-        scalars = all(operand in call.written or not operand.layout.long_dims for operand in call.operands)
+        others = [operand for operand in call.operands if operand not in call.written]
+        # Eager gives a scalar the gradient of an element as often as the target shows that element.
+        scalars = not any(other.layout.long_dims or lowering.read(other).differentiable for other in others)
         if not (facts.name in exceptions.IDEMPOTENT and scalars and allowed):
             return True
     pairs = _neighbours(lowering, call)

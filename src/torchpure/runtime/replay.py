@@ -100,11 +100,7 @@ def _node_for(call: Call, gradients: bool) -> Node:
     if op is aten.as_strided.default:  # Its offset is the example's.
         op, args = handover.window, (*args[:3], call.result.offset - args[0].offset)
     elif op is aten.detach.default and not call.result.family.versioned:
-        op = _data_of
+        op = handover.data_of
     elif gradients and not call.tracked:
         op = partial(handover.untracked, fast_callable(op))
     return Node(op, args, call.kwargs, result, call.origin, True, call.bindings)
-
-
-def _data_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.data

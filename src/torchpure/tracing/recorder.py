@@ -80,7 +80,7 @@ class Recorder(DispatchMode):
     def standin_for(self, handle: Handle) -> StandIn:
         standin = StandIn.make(handle.layout, handle.offset)
         standin.handle, standin.recorder = handle, self
-        if handle.layout.conjugate or handle.layout.negative:
+        if handle.layout.has_sign:
             self.has_signs = True
         if self.made is not None:
             self.made.append(weakref.ref(standin))

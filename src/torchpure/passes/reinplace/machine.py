@@ -39,7 +39,7 @@ class Machine:
 
     def new(self, value: Value, same_strides: bool = True) -> Held:
         layout = value.layout
-        plain = layout.dense and not (layout.conjugate or layout.negative)
+        plain = layout.dense and not layout.has_sign
         return Held(value, Buffer(temporary=plain), regions.root_for(value), same_strides=same_strides)
 
     def allocate(self, layout: Layout) -> Held:
