@@ -62,17 +62,21 @@ class Writer:
         return self.random.random() < share
 
     def run(self, statement):
-        """Returns whether eager accepts the statement, and gives no integer a history, as `fill_` can."""
+        """Returns whether eager accepts the statement, and stays sound."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 exec(statement, self.names)
         except Exception:
             return False
-        return not self.has_integer_history()
+        return self.is_sound()
 
-    def has_integer_history(self):
-        return any(self.names[name].requires_grad and _is_integer(self.names[name]) for name in self.tensors)
+    def is_sound(self):
+        """`fill_` can give integers a history, and what a complex product overflows to depends on strides."""
+        tensors = [self.names[name] for name in self.tensors]
+        if any(tensor.requires_grad and _is_integer(tensor) for tensor in tensors):
+            return False
+        return all((t.detach().abs() < 1e15).all() for t in tensors if type(t) is torch.Tensor and t.is_complex())
 
     def tensor(self):
         """Mostly a recent one, so that chains grow."""
@@ -384,7 +388,7 @@ def generate(random, features):
         if writer.run(statement):
             body.append(statement)
             writer.tensors += [new] if new else []
-        elif writer.chance(0.02) and not writer.has_integer_history():
+        elif writer.chance(0.02) and writer.is_sound():
             body.append(statement)
             break
         else:

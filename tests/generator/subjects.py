@@ -129,7 +129,9 @@ def other_sharing(sample, captured_apart):
     try:
         return of_report(_compare(sample, function, args, partial(_guarded, program)), sample)
     except Guarded as error:
-        changes = program.stages.lowered.writes or program.stages.trace.rebound or program.stages.recording.identical
+        stages = program.stages.training or program.stages
+        changes = stages.lowered.writes or stages.trace.rebound or stages.recording.identical
+        changes = changes or any(given.storage.facts.reshaped for given in stages.trace.inputs)
         return Verdict("declined", "other sharing") if changes else Verdict("failed", f"A needless {error!r}")
 
 

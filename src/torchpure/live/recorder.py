@@ -86,9 +86,12 @@ class LiveRecorder(Recorder):
 
     def standin_for(self, handle: Handle) -> StandIn:
         standin = super().standin_for(handle)
-        if (temporary := self.temporaries.lifted.get(handle.storage)) is not None:
-            self.temporaries.note(standin, temporary)
+        self.temporaries.note_handle(standin, handle)
         return standin
+
+    def rebind(self, tensor: torch.Tensor, handle: Handle) -> None:
+        super().rebind(tensor, handle)
+        self.temporaries.note_handle(self.swap(tensor), handle)
 
     def resume(self, standin: StandIn, handle: Handle) -> None:
         super().resume(standin, handle)
@@ -123,8 +126,7 @@ class LiveRecorder(Recorder):
         for twin in given:
             if moved(twins.first_handles[id(twin)], twin.handle):  # type: ignore[arg-type]
                 trace.rebound[twins.first_handles[id(twin)]] = twin.handle  # type: ignore[assignment]
-        storages = () if self.has_returned else {standin.handle.storage: None for standin in in_use}  # type: ignore[union-attr]
-        origins = [storage.origin for storage in storages if is_temporary(storage)]
+        origins = [] if self.has_returned else self.temporaries.origins(in_use, given)
         parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
         self.trace = Trace(
             shapes=trace.shapes, has_subclasses=trace.has_subclasses, hooks_an_input=trace.hooks_an_input

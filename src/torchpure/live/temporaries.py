@@ -67,6 +67,17 @@ class Temporaries:
         standin.temporary = temporary, standin.handle
         temporary.members[id(standin)] = weakref.ref(standin)
 
+    def note_handle(self, standin: StandIn, handle: Handle) -> None:
+        if handle.storage in self.lifted:
+            self.note(standin, self.lifted[handle.storage])
+
+    def origins(self, standins: list[StandIn], twins: list[StandIn]) -> list[Handle]:
+        """Of the new memories that these are in, except those that `set_` has given to one of the caller's tensors."""
+        own, callers = ({s.handle.storage: None for s in group if s.handle} for group in (standins, twins))
+        for storage in callers.keys() & self.lifted.keys():
+            self.lifted[storage].can_move = False
+        return [storage.origin for storage in own if storage not in callers and is_temporary(storage)]
+
     def note_computed(self, standins: list[StandIn], origins: dict[Handle, torch.Tensor]) -> None:
         """At the end of a trace, while the stand-ins still have their handles."""
         found = self.lifted | {origin.storage: Temporary(origin, value) for origin, value in origins.items()}

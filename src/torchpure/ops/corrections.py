@@ -30,8 +30,10 @@ def fake_result(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         result = facts.op(*args, **kwargs)
     except Exception as error:
         return _instead_of(error, facts, *_described(args, kwargs))
-    follows_strides = facts.pointwise or (facts.name in exceptions.FOLLOW_STRIDES and not Layout.of(args[0]).dense)
-    if facts.name in exceptions.DOUBTFUL_LAYOUTS or (follows_strides and _strides_can_differ(args, result)):
+    has_gaps = facts.name in exceptions.FOLLOW_STRIDES and torch.is_tensor(args[0]) and not Layout.of(args[0]).dense
+    if facts.name in exceptions.DOUBTFUL_LAYOUTS or (
+        (facts.pointwise or has_gaps) and _strides_can_differ(args, result)
+    ):
         return _as_the_kernel_has_it(result, facts, *_described(args, kwargs))
     return result
 

@@ -50,15 +50,15 @@ def splice(builder: Builder, graph: Graph, inputs: Sequence[Any], rule: Rule, ke
         builder.origin = node.origin if keep_origins else builder.origin
         same_layouts = True
         args, kwargs = map_nest(node.args, (Value, Graph), replace), map_nest(node.kwargs, (Value, Graph), replace)
-        if not same_layouts and items_in(node.args, Graph):
-            args = _as_bodies_expect(builder, node.args, args)
+        if not same_layouts and (node.effect or items_in(node.args, Graph)):
+            args, kwargs = _still_contiguous(builder, node.args, args), _still_contiguous(builder, node.kwargs, kwargs)
         result = rule(builder, node, args, kwargs)
         bind(node.result, builder.repeat(node, args, kwargs, same_layouts) if result is KEEP else result, new)
     return list(map_variables(graph.outputs, new.__getitem__))
 
 
-def _as_bodies_expect(builder: Builder, old: Sequence[Any], new: Sequence[Any]) -> Any:
-    """An operand that was contiguous stays so, since bodies were built for that."""
+def _still_contiguous(builder: Builder, old: Any, new: Any) -> Any:
+    """An operand that was contiguous stays so, since a body, a draw or a custom operator depends on that."""
     pairs = zip(variables_in(old), variables_in(new))
     changed = dict.fromkeys(
         value for before, value in pairs if before.layout.contiguous and not value.layout.contiguous

@@ -36,12 +36,12 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         for a, b, needed in zip(given, args, context.needs_input_grad)
     ):
         context.register_prehook(lambda _: _refuse_real_leaf(recorder, function))
-    trace, start, grad_mode.wanted = recorder.trace, len(recorder.trace.nodes), False
+    trace, start, wanted, grad_mode.wanted = recorder.trace, len(recorder.trace.nodes), grad_mode.wanted, False
     materializes = _watch_materializing(context)
     try:
         result = _run_forward(recorder, function, context, args, kwargs)
     finally:
-        grad_mode.wanted = tracked
+        grad_mode.wanted = wanted
         del context.set_materialize_grads
     with no_function_modes():
         context.dirty_tensors = dirty = recorder.swap(context.dirty_tensors or ())
