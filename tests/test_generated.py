@@ -41,7 +41,7 @@ def test_generated_programs_match_eager(kind, subject):
 
 @pytest.mark.parametrize("subject", [name for name in SUBJECTS | TRANSFORMS if name not in MAIN_SUBJECTS])
 def test_generated_programs_match_eager_with_state_other_sharing_or_a_transform(subject):
-    assert_no_mismatch(Features(gradients=True), subject, 25)
+    assert_no_mismatch(Features(gradients=True, transformed=subject in TRANSFORMS), subject, 25)
 
 
 POOL, HISTORY = "ramp(n, m)", "ramp(n, m).requires_grad_() * 1"

@@ -8,7 +8,7 @@ from tests import opinfo
 
 SLICE = [
     *("add", "abs", "neg", "cumsum", "sort", "index_add", "scatter", "diagonal", "reshape", "nonzero", "unique"),
-    *("uniform", "linalg.cholesky", "nn.functional.batch_norm", "_foreach_addcdiv", "nn.GRU"),
+    *("uniform", "linalg.cholesky", "nn.functional.batch_norm", "_foreach_addcdiv", "nn.GRU", "addbmm"),
 ]
 SHARDS = 16
 ATTENTION = ["nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"]
@@ -18,17 +18,12 @@ KNOWN = {
     # Eager has no derivative for the in-place form, and the program has the right one.
     **dict.fromkeys(["acosh", "asinh", "atanh"], ("in place gradients", "WRONG: call 0: eager raises")),
     # No symbol stands for a complex number, nor for a rank.
-    **dict.fromkeys(["item", "_foreach_add"], (".* torch.complex64", "declined")),
+    "item": (".* torch.complex64", "declined"),
     **dict.fromkeys(["linalg.lstsq", "linalg.lstsq.grad_oriented"], ("", "declined")),
-    # They would resize an argument: by the values of another, or in place.
+    # It would resize an argument by the values of another.
     "masked_select": ("out resized", "declined"),
-    "addbmm": ("in place", "refused"),
-    # Its body takes another path for a tensor without data, and that path fails on a strided out.
-    "matmul": ("out (strided|functionalize)", "refused"),
     # Attention picks its kernel by strides, and the kernels round differently.
     **dict.fromkeys(ATTENTION, ("pure-no-views", "WRONG: call 0: output 0")),
-    # Both raise, with different types.
-    "nanmean": ("out integer", "refused"),
     # Eager fails where it should not: to resize an out, and on a strided gradient.
     "nn.NLLLoss": ("train pure-no-views", "WRONG: call 0: eager raises"),
     "normal.number_mean": ("out resized", "WRONG: call 0: eager raises"),

@@ -17,6 +17,7 @@ class Features(NamedTuple):
     dynamic: bool = False
     live: bool = False
     """Branches on values, seeding and generators, which only `functionalize` takes."""
+    transformed: bool = False
 
 
 @dataclass
@@ -178,8 +179,9 @@ class Writer:
             ["float32"] * (tensor.dtype == torch.float32) if self.rounds else ["int32", "uint8", "float32", "int64"]
         )
         unusual = [
-            *(".real", ".imag", ".conj()", ".data", ".flatten()", ".mT", f".to({tensor.dtype})"),
+            *(".real", ".imag", ".conj()", ".flatten()", ".mT", f".to({tensor.dtype})"),
             *([f".view(torch.{self.pick(*widths)})"] * 2 if widths else []),
+            *[".data"] * (not self.features.transformed),  # Under a transform it shares its tensor's metadata too.
             f".narrow({dim}, 1, 1)",
             f".movedim({dim}, {other})",
             ".contiguous(memory_format=torch.channels_last)",
@@ -388,7 +390,7 @@ def generate(random, features):
         if writer.run(statement):
             body.append(statement)
             writer.tensors += [new] if new else []
-        elif writer.chance(0.02) and writer.is_sound():
+        elif writer.chance(0.02) and not features.transformed and writer.is_sound():
             body.append(statement)
             break
         else:

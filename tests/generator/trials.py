@@ -19,7 +19,7 @@ def trial_for(seed):
     """A quarter have gradients, and a tenth more a transform. Of the rest, some have subclasses or dynamic sizes."""
     chance = random.Random(seed)
     if seed % 10 == 1:
-        subject, features = chance.choice(list(TRANSFORMS)), Features(gradients=True)
+        subject, features = chance.choice(list(TRANSFORMS)), Features(gradients=True, transformed=True)
     else:
         subject = chance.choice([*MAIN_SUBJECTS * 3, *SUBJECTS])
         features = Features(seed % 4 == 0, chance.random() < 0.1, chance.random() < 0.05, "functionalize" in subject)

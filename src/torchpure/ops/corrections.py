@@ -19,12 +19,7 @@ def fake_result(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     """Takes and returns fake tensors, inside their mode."""
     if facts.op in RULES and (result := RULES[facts.op](*args, **kwargs)) is not None:
         return result
-    if facts.builtin and facts.view:
-        try:
-            return facts.op(*args, **kwargs)
-        except ValueError as error:  # Only the rules for symbols raise this type.
-            raise RuntimeError(*error.args) from None
-    if not facts.builtin or facts.written:
+    if not facts.builtin or facts.view or facts.written:
         return facts.op(*args, **kwargs)
     try:
         result = facts.op(*args, **kwargs)

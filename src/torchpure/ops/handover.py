@@ -27,13 +27,13 @@ def write_unversioned(target: Tensor, value: Tensor) -> None:
 def in_order(value: Tensor, order: Sequence[int]) -> Tensor:
     """Dense, with its dimensions in this order in memory."""
     permuted = value.permute(tuple(order))
-    if permuted.is_contiguous() or is_batched(value):
+    if permuted.is_contiguous():
         return value
     return permuted.contiguous().permute(inverse_permutation(order))
 
 
 def contiguous(value: Tensor) -> Tensor:
-    return value if value.is_contiguous() or is_batched(value) else value.contiguous()
+    return value if value.is_contiguous() else value.contiguous()
 
 
 def with_strides(value: Tensor, strides: Sequence[Size]) -> Tensor:

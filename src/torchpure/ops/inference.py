@@ -63,8 +63,12 @@ class Shapes:
         memo, frozen = self._memo if symbolic else _static_memo, tuple(key)
         inference = memo.get(frozen)
         if inference is None:
+            known = len(self.environment.replacements) if symbolic else 0
             with undisturbed(), torch.no_grad():
                 inference = self._work_out(facts, args, kwargs, symbolic, new_symbols)
+                if symbolic and facts.view and len(self.environment.replacements) > known:
+                    # A symbol has turned out constant, and a later call like this one must get the same strides.
+                    inference = self._work_out(facts, args, kwargs, symbolic, new_symbols)
             if not inference.bindings:
                 if len(memo) >= MEMO_LIMIT:
                     memo.clear()

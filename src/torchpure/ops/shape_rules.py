@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
 
 from torchpure._torch.operators import NeedsValuesError, fake_view, new_size
 from torchpure._torch.symbols import Size, example_of, surely
-from torchpure.layout.layout import Layout
+from torchpure.layout.layout import Layout, contiguous_strides
 
 aten = torch.ops.aten
 
@@ -55,6 +56,26 @@ def _select(tensor: torch.Tensor, dim: int, index: Size) -> Any:
         return None
     offset = tensor.storage_offset() + wrapped(index, shape.pop(dim)) * strides.pop(dim)
     return fake_view(tensor, shape, strides, offset)
+
+
+def _view(tensor: torch.Tensor, shape: list[Size]) -> Any:
+    """PyTorch's rule can fail to match up sizes that are quotients, though any view of a contiguous tensor exists."""
+    try:
+        return aten.view.default(tensor, shape)
+    except ValueError as error:  # The kernel raises another type.
+        raise RuntimeError(*error.args) from None
+    except RuntimeError:
+        if not Layout.of(tensor).contiguous or any(surely(size < 0) for size in shape) or prod(shape) != tensor.numel():
+            raise
+    return fake_view(tensor, shape, contiguous_strides(shape), tensor.storage_offset())
+
+
+def _scatter(base: torch.Tensor, *others: Any) -> Any:
+    """PyTorch's rule copies the whole span, whose expression is negative where the base is empty."""
+    layout = Layout.of(base)
+    if not layout.symbolic or layout.dense or layout.repeated_dims:
+        return None
+    return base.new_empty_strided(layout.shape, layout.strides)
 
 
 def _item(tensor: torch.Tensor) -> None:
@@ -110,6 +131,9 @@ def _batch_norm(tensor: torch.Tensor, *arguments: Any) -> Any:
 RULES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
+    aten.view.default: _view,
+    aten.slice_scatter.default: _scatter,
+    aten.select_scatter.default: _scatter,
     aten._local_scalar_dense.default: _item,
     aten.max_pool1d.default: _max_pool1d,
     aten.masked_select.default: _masked_select,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import redispatch_function
 
 from torchpure._torch import dispatch, tensors
+from torchpure.ops.facts import facts_of
 from torchpure.tracing import aliases, gradient_events, twin_gradients
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.subclasses import is_wrapper
@@ -70,10 +71,13 @@ def _reshape_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[
     if not (recorder.autograd and isinstance(tensor, StandIn) and tensors.can_become_view(tensor)):
         return mode.run(function, args, kwargs)
     with torch.enable_grad():
+        before = aliases.view_handles(
+            recorder, facts_of(torch.ops.aten.alias.default), (recorder.handle_of(tensor),), {}
+        )
         view = getattr(Tensor, function.__name__.removesuffix("_"))(tensor, *rest, **kwargs)
     aliases.note_reshaped(recorder, view.handle)
     tensors.swap_contents(tensor, view)
-    tensor.handle, view.handle = view.handle, recorder.handle_of(tensor)
+    tensor.handle, view.handle = view.handle, before
     torch.autograd.graph.increment_version(tensor)
     return tensor
 

@@ -98,6 +98,14 @@ def _narrow(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return recorder.record(facts_of(aten.slice.Tensor), (tensor, dim, start, start + length), {})
 
 
+def _addbmm(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The one in-place operator that resizes a target which only broadcasts to its result."""
+    target, result = args[0], recorder.redispatch(aten.addbmm.default, *args, **kwargs)
+    if target.shape != result.shape:
+        recorder.redispatch(aten.resize_.default, target, result.shape)
+    return recorder.redispatch(aten.copy_.default, target, result)
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -140,6 +148,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     **COLLECTIVES,
     **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),
+    aten.addbmm_.default: _addbmm,
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.allclose.default: lambda recorder, op, args, kwargs: bool(recorder.redispatch(allclose, *args, **kwargs)),

@@ -44,6 +44,20 @@ def _seeing_requires_grad(recorder: Recorder, function: Any, args: Any, kwargs: 
     return function(*args, **kwargs)
 
 
+def _foreach_add(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Without `alpha` it reads a tensor's value, and no symbol stands for a complex number."""
+    if args and isinstance(args[-1], StandIn) and args[-1].is_complex():
+        kwargs = {"alpha": 1} | kwargs
+    return _seeing_requires_grad(recorder, function, args, kwargs)
+
+
+def _matmul(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only for a tensor without data does it drop a batch of one, and it then cannot fill a strided out."""
+    if kwargs.get("out") is not None and [tensor.dim() for tensor in args] == [3, 3]:
+        args = [own.expand(other.shape[0], -1, -1) if own.shape[0] == 1 else own for own, other in (args, args[::-1])]
+    return function(*args, **kwargs)
+
+
 def _one_hot(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Autograd would take it apart, and for a tensor without data its body does not check the classes."""
     with below_autograd():
@@ -82,5 +96,7 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.lstm, torch.ops.aten.lstm.input], _lstm),
     **dict.fromkeys([torch.nn.functional.dropout, torch.dropout, torch.dropout_], _dropout),
     torch.nn.functional.one_hot: _one_hot,
-    **dict.fromkeys([*FOREACH_ADD, torch.nn.functional.linear_cross_entropy], _seeing_requires_grad),
+    torch.nn.functional.linear_cross_entropy: _seeing_requires_grad,
+    **dict.fromkeys(FOREACH_ADD, _foreach_add),
+    **dict.fromkeys([torch.matmul, torch.linalg.matmul], _matmul),
 }
