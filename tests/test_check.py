@@ -367,3 +367,13 @@ def test_a_tensor_attached_to_an_argument():
     x.total = torch.zeros(())
     assert found(lambda x: [x.total.add_(1), None][1], (x,), lambda x: None) == {("input", "x.total")}
     assert x.total == 0
+
+
+def test_a_detached_argument_shares_its_version_counter():
+    def function(x, alias):
+        before = x._version
+        alias.add_(1)
+        return x._version - before
+
+    x = torch.ones(3)
+    assert torchpure.check(function, (x, x.detach()), candidate=lambda x, alias: [alias.add_(1), 1][1]).ok

@@ -7,6 +7,7 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchpure
 from torchpure import functionalize
@@ -207,3 +208,58 @@ def test_a_tangent_is_not_lost_where_values_are_needed():
 
     with pytest.raises(torchpure.CaptureError, match="would lose their tangents"):
         functionalize(function)(torch.ones(2))
+
+
+class Writes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.targets = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.targets += [args[0]] if op._schema.is_mutable else []
+        return op(*args, **(kwargs or {}))
+
+
+def branching(x):
+    y = x * 2
+    row, found = y[0], x.nonzero()
+    for _ in range(3):
+        if y.sum() > 0:
+            row.add_(y[1])
+            found.mul_(2)
+    x.add_(1)
+    return y, row, found
+
+
+def test_only_arguments_are_written_though_python_reads_values():
+    agrees(branching, torch.ones(2, 3))
+    agrees(branching, torch.ones(2, 3, requires_grad=True) * 1)
+    x = torch.ones(2, 3)
+    with Writes() as writes:
+        functionalize(branching)(x)
+    assert [target is x for target in writes.targets] == [True]
+
+
+def test_an_array_sees_later_writes_to_a_temporary():
+    def function(x):
+        y = x * 2
+        array = y.numpy()
+        y.add_(1)
+        return y.sum().item(), array.sum()
+
+    assert functionalize(function)(torch.ones(3)) == (9, 9)
+
+
+def test_backward_fails_as_in_eager_if_a_saved_tensor_is_written_after_a_branch():
+    def function(x):
+        y = x.exp()
+        return y.add_(1) if y.sum() > 0 else y
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        functionalize(function)(torch.ones(3, requires_grad=True)).sum().backward()
+
+
+def test_a_draw_into_a_part_of_a_batch_is_declined():
+    mapped = func.vmap(functionalize(lambda x: (x * 1)[0].normal_()), randomness="different")
+    with pytest.raises(torchpure.CaptureError, match="part of a batch"):
+        mapped(torch.ones(2, 3, 4))

@@ -438,3 +438,57 @@ def test_saved_tensors_are_freed_without_a_collection(compiled):
             assert saved() is None
     finally:
         gc.enable()
+
+
+def test_a_backward_pass_inside_the_function_follows_a_transposed_base():
+    def function(x):
+        y = x * 2
+        row = y[0]
+        y.t_()
+        row.mul_(3)
+        return torch.autograd.grad((y * torch.arange(4.0).view(2, 2)).sum(), x)[0]
+
+    x = torch.ones(2, 2, requires_grad=True)
+    torch.testing.assert_close(torchpure.capture(function, (x,))(x), function(x))
+
+
+def test_the_callers_hook_on_a_written_view_is_skipped_as_in_eager_or_declined():
+    def hooked_view():
+        leaf = torch.ones(2, 3, requires_grad=True)
+        view = (leaf * 1)[0]
+        view.register_hook(lambda gradient: gradient * 100)
+        return leaf, view
+
+    program = torchpure.capture(lambda x: x.mul_(2) * 1, (hooked_view()[1],))
+    leaf, view = hooked_view()
+    program(view).sum().backward()
+    assert leaf.grad.tolist() == [[2, 2, 2], [0, 0, 0]]
+    with pytest.raises(torchpure.CaptureError, match="view with a hook"):
+        program.compile(lambda module, _: module)(view := hooked_view()[1])
+    assert view.tolist() == [1, 1, 1]
+
+
+def test_a_writing_operator_keeps_a_derivative_that_its_author_gave_it():
+    class Triple(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            context.mark_dirty(tensor)
+            with torch._C._AutoDispatchBelowAutograd():
+                torch.ops.gradients.triple_(tensor)
+            return tensor
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 3
+
+    def function(x):
+        y = x * 1
+        torch.ops.gradients.triple_(y)
+        return y
+
+    with torch.library._scoped_library("gradients", "FRAGMENT") as library:
+        library.define("triple_(Tensor(a!) x) -> ()")
+        library.impl("triple_", lambda x: [x.mul_(3), None][1], "CPU")
+        library.impl("triple_", lambda x: [Triple.apply(x), None][1], "Autograd")
+        x = torch.ones(2, requires_grad=True)
+        assert torch.autograd.grad(torchpure.capture(function, (x,))(x).sum(), x)[0].tolist() == [3, 3]

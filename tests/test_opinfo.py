@@ -22,6 +22,8 @@ KNOWN = {
     **dict.fromkeys(["linalg.lstsq", "linalg.lstsq.grad_oriented"], ("", "declined")),
     # It would resize an argument by the values of another.
     "masked_select": ("out resized", "declined"),
+    # It resizes its target beyond the argument, which an export cannot state and eager's backward pass rejects.
+    "addbmm": ("in place (2|gradients)", ("declined", "WRONG: call 0: eager raises")),
     # Attention picks its kernel by strides, and the kernels round differently.
     **dict.fromkeys(ATTENTION, ("pure-no-views", "WRONG: call 0: output 0")),
     # Eager fails where it should not: to resize an out, and on a strided gradient.

@@ -165,6 +165,7 @@ def export(sample, state=0):
     eager, exported = map(_with_new_results, (function, partial(candidate, gradients=True)))
     report = _compare(sample, eager, args, exported, ignore[:2], versions=False)
     wrong = [str(item) for item in report.differences if item.name.startswith("the gradient of")]
+    wrong = [text for text in wrong if "the candidate nothing new" not in text]  # With no history, backward raises.
     return Verdict("failed", "\n".join(wrong)) if wrong else SAME
 
 

@@ -155,7 +155,7 @@ class Plan:
         if value.differentiable and handle.layout.overlaps_itself:
             self.lowering.doubtful.append(value)  # The copy into it would count a shared element's gradient twice.
         if value.differentiable or handle.storage.facts.tracked_write:
-            return self.lowering.with_failing_gradient(value)
+            return self.lowering.with_failing_gradient(value, self.count)
         if given.differentiable:
             # Eager keeps the old history, which `copy_` would cut. `aten.copy` has no derivative, so backward raises.
             value = self.builder.call(aten.copy.default, given, value)
@@ -169,7 +169,7 @@ class Plan:
         value = self._apart_from(writes, self.outputs.of(handle))
         if handle.layout.dense and handle.storage.space is None:
             value = self.builder.with_strides(value, handle.layout)
-        return self.lowering.with_failing_gradient(value)
+        return self.lowering.with_failing_gradient(value, self.count)
 
 
 def _fits(new: Handle, old: torch.Tensor) -> bool:

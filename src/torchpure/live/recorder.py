@@ -20,6 +20,7 @@ from torchpure._torch.dispatch import (
     set_grad_enabled,
     transforms_are_active,
     users_function_modes,
+    vmap_randomness,
 )
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
@@ -71,6 +72,7 @@ class LiveRecorder(Recorder):
         """The user's function modes act as the program is recorded, and not again."""
         self.outer_listener = patches.current_listener()
         self.transformed, self.under_layers = is_under_transform(), transforms_are_active()
+        self.under_vmap = self.under_layers and bool(vmap_randomness())
         if not self.transformed:
             self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False

@@ -65,9 +65,12 @@ def untracked(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def grow(tensor: Tensor, size: Size) -> None:
-    """Makes the tensor's storage at least so many bytes long."""
+    """Makes the tensor's storage at least so many bytes long. That alone moves no version."""
+    version = tensors.version_of(tensor)
     with torch.no_grad():
         tensor.as_strided([0], [1], 0).resize_(-(-size // tensor.dtype.itemsize))
+    if version is not None:
+        tensors.restore_version(tensor, version)
 
 
 def change_metadata(op: Any, tensor: Tensor, /, *args: Any) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchpure._torch import OpOverload
 from torchpure.ir.graph import Graph, Node, Value, bind, items_in, map_nest, map_variables, variables_in
 from torchpure.ops.builder import Builder
+from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.ops.separation import finish_body
 from torchpure.passes.dead_code import remove_dead_code
@@ -50,15 +52,22 @@ def splice(builder: Builder, graph: Graph, inputs: Sequence[Any], rule: Rule, ke
         builder.origin = node.origin if keep_origins else builder.origin
         same_layouts = True
         args, kwargs = map_nest(node.args, (Value, Graph), replace), map_nest(node.kwargs, (Value, Graph), replace)
-        if not same_layouts and (node.effect or items_in(node.args, Graph)):
+        if not same_layouts and _sees_strides(node):
             args, kwargs = _still_contiguous(builder, node.args, args), _still_contiguous(builder, node.kwargs, kwargs)
         result = rule(builder, node, args, kwargs)
         bind(node.result, builder.repeat(node, args, kwargs, same_layouts) if result is KEEP else result, new)
     return list(map_variables(graph.outputs, new.__getitem__))
 
 
+def _sees_strides(node: Node) -> bool:
+    if not isinstance(node.op, OpOverload):
+        return bool(items_in(node.args, Graph))
+    facts = facts_of(node.op)
+    return node.effect and facts.seeded and not facts.written
+
+
 def _still_contiguous(builder: Builder, old: Any, new: Any) -> Any:
-    """An operand that was contiguous stays so, since a body, a draw or a custom operator depends on that."""
+    """An operand that was contiguous stays so, since a body or a draw depends on that."""
     pairs = zip(variables_in(old), variables_in(new))
     changed = dict.fromkeys(
         value for before, value in pairs if before.layout.contiguous and not value.layout.contiguous

@@ -75,19 +75,23 @@ class PortableLowering(GradientLowering):
         if call.op is not gradient_rules.as_leaves:
             self.doubtful += [value for value in map(self.read, call.operands) if value.differentiable]
 
-    def with_failing_gradient(self, value: Value) -> Value:
-        """`aten.copy` has no derivative, so a backward pass from its result raises."""
-        doubtful = list(dict.fromkeys(self.doubtful))
-        if self.trace.lost_gradient or self.trace.desugared:
-            doubtful = [given for given in self.graph.inputs if isinstance(given, Value) and given.differentiable][:1]
-            doubtful = [value] if value.differentiable else doubtful
-        if not doubtful or not is_differentiable(value.layout.dtype):
+    def with_failing_gradient(self, value: Value, arguments: int) -> Value:
+        """`aten.copy` has no derivative, so a backward pass from its result raises. So many inputs are arguments."""
+        lost = self.doubtful or self.trace.lost_gradient or self.trace.desugared
+        if not (lost and is_differentiable(value.layout.dtype)):
             return value
-        builder, carrier = self.builder, value
-        if not value.differentiable:
-            source = builder.call(
-                aten.sum.default, builder.slice(builder.reshape(doubtful[0], [doubtful[0].layout.count]), 0, 0, 0)
-            )
-            carrier = builder.expand(builder.convert(source, value.layout), value.layout.shape)
-        result: Value = builder.call(aten.copy.default, carrier, value)
-        return result
+        # The value itself may turn out to have no history. One weight stands for all, and any argument may have one.
+        given = [
+            (index, item) for index, item in enumerate(self.graph.inputs) if getattr(item, "differentiable", False)
+        ]
+        sources = [item for index, item in given if index < arguments]
+        sources += [item for index, item in given if index >= arguments][:1]
+        builder, carrier = self.builder, None
+        for source in sources:
+            nothing = builder.slice(builder.reshape(source, [source.layout.count]), 0, 0, 0)
+            zero = builder.convert(builder.call(aten.sum.default, nothing), value.layout)
+            carrier = zero if carrier is None else builder.call(aten.add.Tensor, carrier, zero)
+        if carrier is None:
+            return value
+        result: Value = builder.call(aten.copy.default, builder.expand(carrier, value.layout.shape), value)
+        return builder.with_strides(result, value.layout) if value.layout.dense else result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchpure._torch.symbols import Size, simplified, surely
+from torchpure._torch.symbols import Size, guarded, simplified, surely
 from torchpure._torch.tensors import storage_identity
 from torchpure.ir.graph import map_nest
 from torchpure.layout.layout import Layout
@@ -83,7 +83,8 @@ def _strided(recorder: Recorder, parent: Handle, shape: Any, strides: Any, offse
         recorder, parent, parent.layout.reshaped(shape, strides), parent.offset if offset is None else offset
     )
     needed = (handle.offset + handle.layout.span) * handle.layout.dtype.itemsize
-    if not handle.layout.empty and surely(needed > capacity_of(parent)):
+    holds = surely if parent.storage.space is not None else guarded  # Each call checks an input's storage.
+    if not handle.layout.empty and holds(needed > capacity_of(parent)):
         raise RuntimeError(
             f"setStorage: sizes {list(shape)}, strides {list(strides)} and storage offset {handle.offset}, requiring "
             f"a storage size of {needed}, are out of bounds for storage of size {capacity_of(parent)}"

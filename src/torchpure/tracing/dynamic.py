@@ -196,3 +196,6 @@ def _admit_small_sizes(tracer: Tracer, recording: Recording, symbols: Symbols) -
             if reason is not None:
                 break
             environment.smallest[symbol] = size
+    for symbol, equal in environment.replacements.items():
+        if equal.is_Symbol and symbol in environment.smallest:  # A call may supply either of the two.
+            environment.smallest[symbol] = max(environment.smallest[symbol], environment.smallest.get(equal, GENERIC))

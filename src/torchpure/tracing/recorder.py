@@ -39,8 +39,8 @@ OPERATOR_LIMIT = 5_000_000
 class Recorder(DispatchMode):
     live = False
     """Whether values can be had at any time, as under `functionalize`."""
-    under_layers = False
-    """Whether the caller is inside a function transform."""
+    under_layers = under_vmap = False
+    """Whether the caller is inside a function transform, and whether one of those is `vmap`."""
     announces_itself = True
     """Whether `torch.compiler.is_compiling()` is true, by which libraries choose traceable code."""
 

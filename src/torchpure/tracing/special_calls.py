@@ -79,7 +79,11 @@ def _as_strided_scatter(recorder: Recorder, op: OpOverload, args: Any, kwargs: A
 def _random_like(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Which element gets which number depends on strides, and the in-place samplers know how."""
     tensor, *bounds = args
-    if recorder.handle_of(tensor).layout.contiguous and kwargs.get("memory_format") in (None, torch.preserve_format):
+    plain = recorder.handle_of(tensor).layout.contiguous and kwargs.get("memory_format") in (
+        None,
+        torch.preserve_format,
+    )
+    if plain or recorder.under_vmap:  # `vmap` has other rules for the samplers.
         return recorder.record(facts_of(op), args, kwargs)
     bounds = [0, *bounds] if len(bounds) == 1 else bounds
     return recorder.redispatch(lambda: _SAMPLERS[op](aten.empty_like.default(tensor, **kwargs), *bounds))

@@ -1,0 +1,214 @@
+"""Short programs, in the generator's language, each of which takes a rule that few programs need."""
+
+import pytest
+
+from tests.generator.programs import Features, Sample, source_of
+from tests.generator.transforms import TRANSFORMS
+from tests.generator.trials import run
+from tests.generator.verdicts import SAME, Verdict
+
+POOL, HISTORY = "ramp(n, m)", "ramp(n, m).requires_grad_() * 1"
+COMPLEX = "ramp(n, m, dtype=torch.complex64)"
+NO_GRAD = "with torch.no_grad(): "
+
+
+def case(pool, windows, *lines, dynamic=False):
+    """`windows` are the pool's views that are passed in."""
+    given = [f"x{index} = pool0{window}" for index, window in enumerate(windows)]
+    return Sample(source_of([f"pool0 = {pool}"], given, lines), (4, 3), Features(True, dynamic=dynamic))
+
+
+HARD_CASES = {
+    "foreach on a view": case(HISTORY, ["[..., 1:]"], "torch._foreach_mul_([x0], 2)", "return x0 * 1"),
+    "overlapping windows": case(HISTORY, [""], "x0.unfold(1, 2, 1).mul_(2)", "return x0 * 1"),
+    "overlapping windows as an argument": case(HISTORY, [".unfold(1, 2, 1)"], "x0.mul_(2)", "return x0 * 1"),
+    "overlapping windows and their neighbour": case(HISTORY, [""], "x0.unfold(1, 2, 1).add_(x0[0, 0])", "return x0"),
+    "window older than a write": case(HISTORY, ["[1:]"], "t = x0.as_strided([3], [2], 1)", "x0.neg_()", "return t"),
+    "read around an input": case(HISTORY, ["[1:]"], "return x0.as_strided([2, 3], [3, 1], 0) * 1"),
+    "saved around an input": case(
+        HISTORY, ["[..., 1]"], "t = x0.as_strided([3], [1], 2)", "x0.clamp_(-1, 3)", "return t * 1"
+    ),
+    "read outside a view": case(HISTORY, [""], "return (x0 * 2)[1].as_strided([4], [2], 0) * 1"),
+    "window copied onto itself": case(HISTORY, ["[:, 1:]"], "t = x0.as_strided([3], [1])", "t.copy_(t)", "return x0"),
+    "window added to itself": case(HISTORY, [""], "t = x0[:, 1:].as_strided([3], [1])", "t.add_(t)", "return x0"),
+    "window written with and without a history": case(
+        HISTORY, ["[:, 1]"], "t = x0.as_strided([3], [1], 2)", "t.neg_()", "t.detach().zero_()", "return t * 1"
+    ),
+    "window of a hooked view": case(HISTORY, ["[:, ::2]"], "t = x0[-1]", "hook(t)", "return t.as_strided([2], [2], 0)"),
+    "window outside, after writes": case(
+        HISTORY, ["[1:]"], "x0.mul_(2)", "t = x0.as_strided([1], [3], 0)", "u = t * 3", "t.fill_(7)", "return u"
+    ),
+    "hook on a returned view": case(HISTORY, [""], "t = x0[1]", "hook(t)", "return t"),
+    "hook, then a write to the argument": case(HISTORY, [""], "hook(x0)", "x0[1].mul_(3)", "return x0 * 2"),
+    "write to the argument, then a hook": case(HISTORY, [""], "x0[1].mul_(3)", "hook(x0)", "return x0 * 2"),
+    "hook after a write under no_grad": case(
+        HISTORY, [""], "y = x0 * 3", "s = y.sum()", NO_GRAD + "y.clamp_(-1, 1)", "hook(y)", "return y + s"
+    ),
+    "hooked view written from itself": case(HISTORY, [""], "t = (x0 * 3)[1]", "hook(t)", "return t.add_(t)"),
+    "write through a hooked view": case(
+        HISTORY, [""], "y = x0 * 3", "t = y.t()", "hook(t)", "s = t.sum()", "t.clamp_(-5, 5)", "return y + s"
+    ),
+    "stale view of a hooked view": case(
+        HISTORY, [""], "y = x0 * 3", "t = y[1:]", "u = t[0]", "y.add_(1)", "hook(t)", "return t * 2, u * 3"
+    ),
+    "hook on a transposed base": case(HISTORY, [""], "y = x0 * 3", "y.t_()", "hook(y)", "y[0].mul_(2)", "return y * 2"),
+    "hooked view in a branch": case(
+        HISTORY, [""], "t = (x0 * 3)[1]", "hook(t)", "return torch.cond(t.sum() > 0, lambda: t * 2, lambda: t * 3)"
+    ),
+    "view of a base that is then transposed": case(
+        HISTORY, [""], "y = x0 * 2", "t = y[3]", "y.t_()", "t.mul_(3)", "hook(t)", "return t * 2, y * 1"
+    ),
+    "imaginary part as an operand": case(f"{COMPLEX}.requires_grad_() * 1", ["[1:]"], "x0 -= x0.imag"),
+    "detached operand in the target": case(HISTORY, [""], "x0[:, 1:].add_(x0[:, :-1].detach())", "return x0 * 1"),
+    "zeros under a negated view": case(
+        "torch.zeros(n, 16, dtype=torch.complex64)", [""], "torch._neg_view(x0)[0, 0].fill_(1 + 1j)"
+    ),
+    "bytes beside a gradient": case(HISTORY, [".view(torch.uint8)[:, 2:]", "[:, ::2]"], "x0.zero_()", "return x1 * 2"),
+    "integers over a gradient": case(HISTORY, [".view(torch.int32)", "[1:]"], "x0[0].zero_()", "return x1 * 2"),
+    "gradient in a buffer of bytes": case(
+        HISTORY,
+        [""],
+        "buffer = torch.zeros(26, dtype=torch.uint8)",
+        "floats = buffer[4:24].view(torch.float32)",
+        "floats[:3] = x0[0]",
+        "floats[2:] += x0[1]",
+        "return floats * 2, buffer",
+    ),
+    "result of a custom operator": case(HISTORY, [""], "return spread([x0 * 1], None)"),
+    "hook on a reshaped copy": case(HISTORY, [".t()"], "t = x0.reshape(-1)", "hook(t)", "return t, t.view(-1)"),
+    "hooked view that is then unsqueezed": case(
+        HISTORY, [""], "y = x0 * 2", "t = y[1]", "hook(t)", "t.unsqueeze_(0)", "return t * 2, y"
+    ),
+    "window outside that is then unsqueezed": case(
+        HISTORY, ["[:, 1]"], "t = x0.as_strided([3], [1], 2)", "t.unsqueeze_(0)", "return t"
+    ),
+    "window of a hooked expansion": case(
+        HISTORY, [""], "t = (x0 * 2).expand(2, 4, 3)", "hook(t)", "return t.as_strided([2], [4], 0) * 1, t[1] * 1"
+    ),
+    "sum filled into overlapping windows": case(HISTORY, [""], "x0.unfold(1, 2, 1).fill_(x0.sum())"),
+    "piece taken after a change of metadata": case(HISTORY, ["", "[1:]"], "x0.t_()", "return x1.split(2)[0]"),
+    "checkpoint after a change of metadata": case(
+        HISTORY, [""], "x0.t_()", "return checkpoint(block, x0[1], use_reentrant=False)"
+    ),
+    "custom Function in inference mode": case(
+        HISTORY, [""], "with torch.inference_mode(): Scale.apply(x0)", "hook(x0 * 1)", "return Scale.apply(x0)"
+    ),
+    "idle dropout of a conjugate": case(COMPLEX, [""], "return F.dropout(x0.conj(), 0.5, False)"),
+    "draw like a window": case(POOL, [".t()"], "return torch.rand_like(x0.unfold(0, 2, 1))"),
+    "draw into a window": case(POOL, [""], "return (x0 * 1).unfold(0, 2, 2).clone().uniform_()"),
+    "unused index out of range": case(POOL, ["[:0]"], "x0[torch.tensor([0])]"),
+    "number first, then tensor first": case(POOL, [""], "return x0 - 1, torch.sub(1, x0)"),
+    "checkpoint of a written subclass": case(
+        f"TwoTensor({POOL}, {POOL}).requires_grad_()",
+        [""],
+        NO_GRAD + "x0.add_(1)",
+        "return checkpoint(block, x0, use_reentrant=False)",
+    ),
+    "stride that no size shows": case(HISTORY, ["[:, 1:]"], "return x0.as_strided([3], [2], 0)", dynamic=True),
+    "view that does not exist": case(POOL, [".t()"], "return x0.view(-1)", dynamic=True),
+    "storage enlarged through .data": case(POOL, ["[1:]"], "x0.data.resize_(40).fill_(1)"),
+    "empty view": case(HISTORY, [""], "x0.neg_()", "return x0[:0] * 1"),
+    "filling an expanded tensor": case(POOL, [""], "x0[:1].expand_as(x0)[:, 0] = x0.sum()"),
+    "squeezing nothing": case(POOL, [""], "x0.squeeze_()"),
+    "negated integers as an operand": case(
+        "ramp(2, 2)",
+        ["[:-1]", "[..., 1]"],
+        "for i in range(2): x1[i].mul_(i)",
+        "x1.add_(-1)",
+        "t = torch._neg_view(x0.view(torch.int32).flip(0))",
+        "x0.copy_(t.clone())",
+        "x0.mul_(t + 1)",
+        "return t",
+    ),
+    "hook beside an integer write": case(
+        HISTORY, [""], "t = x0.view(torch.int32)", "hook(x0)", "t[2:, -1] = x0.sum()", "return x0 * 1"
+    ),
+    "size that turns out constant": case(
+        POOL, [""], "x0[0::4, 1] += 1", "x0[None][:, x0.shape[0] // 2 :].neg_()", dynamic=True
+    ),
+    "strides of shared inputs": case(
+        POOL, ["[1:]", "[..., ::2]"], "x1[-1, x1.shape[1] - 1] += 1", "return x0 * 1", dynamic=True
+    ),
+    "piece of a slice that can be empty": case(
+        POOL, ["[2:]"], "return x0.flip(0).reshape(2, -1)[0, 1::2].clone().unbind(0)[-1]", dynamic=True
+    ),
+    "subclass tangent": case(f"TwoTensor({POOL}, {POOL}).requires_grad_()", ["[:1]"], "return x0 * 2", dynamic=True),
+    "one subclass twice, squeezed": case(f"TwoTensor({POOL}, {POOL})", ["", ""], "x0 -= x1.squeeze()", dynamic=True),
+    "draw beside a write under no_grad": case(
+        HISTORY, [""], "t = x0 * 1", NO_GRAD + "t.mul_(2)", "t[0] = torch.rand_like(x0)[0]", "return t, x0 * 1"
+    ),
+    "window beyond a new tensor": case(POOL, [""], "x0[0].clone()[1:].as_strided([2], [4])", dynamic=True),
+    "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
+}
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+@pytest.mark.parametrize("name", HARD_CASES)
+def test_hard_cases_match_eager(name, subject):
+    assert run(HARD_CASES[name], subject) == SAME
+
+
+@pytest.mark.parametrize("name", HARD_CASES)
+def test_hard_cases_export_with_the_right_gradient_or_none(name):
+    assert run(HARD_CASES[name], "export").kind in ("same", "declined")
+
+
+TRANSFORMED_CASES = {
+    "dropout of a transposed tensor": case(POOL, [".t()"], "return F.dropout(x0), F.dropout(x0, inplace=True)"),
+    "write in inference mode": case(POOL, [""], "with torch.inference_mode(): x0.neg_()"),
+    "argument transposed in place": case(POOL, [""], "x0.t_().unsqueeze_(0)"),
+    "draw like a transposed tensor": case(POOL, [".t()"], "return torch.rand_like(x0)"),
+    "draw into a view": case(POOL, [""], "x0.uniform_()", "return torch.rand_like(x0[:, ::2])"),
+    "write through a detached argument": case(POOL, ["[1:]", ".detach()"], "x1.mul_(2)", "return x0 * x1[0]"),
+    "write under no_grad to shared arguments": case(POOL, ["[1:]", ""], NO_GRAD + "x0[0] += x1[0]", "return x1 * 2"),
+    "window of a tensor filled by columns": case(
+        POOL, [""], "y = x0 * 2", "for i in range(3): y.t()[i] = y[:, i - 1] + 1", "return y, y.as_strided([2], [4], 0)"
+    ),
+    "custom Function": case(POOL, [""], "return Scale.apply(x0.add_(1))"),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", TRANSFORMED_CASES)
+def test_hard_cases_match_eager_under_a_transform(name, transform):
+    assert run(TRANSFORMED_CASES[name], transform).kind in ("same", "skipped")
+
+
+BRANCH = "if x0.sum() > -99: pass"
+LIVE_CASES = {
+    "write through .data after a branch": case(POOL, [""], "t = x0.data", BRANCH, "t.add_(1)"),
+    "argument set to a temporary": case(POOL, [""], "t = x0 * 2", "x0.set_(t)", BRANCH, "t.add_(1)", "return x0 * 1"),
+    "argument transposed before a branch": case(HISTORY, [""], "x0.t_()", BRANCH, "x0[2, 3] += 1"),
+    "hooked view written after a branch": case(
+        HISTORY, [""], "y = x0 * 2", "t = y[1]", "hook(t)", "s = t * 3", BRANCH, "t.mul_(2)", "return y, s"
+    ),
+    "window counted from the start after a branch": case(
+        POOL, [""], "y = torch.empty(3).copy_((x0 * 2)[2])", BRANCH, "return y.as_strided([2], [1], 0)"
+    ),
+    "seed after a draw": case(POOL, [""], "t = torch.rand(2)", "torch.manual_seed(3)", "return t, torch.rand(2)"),
+}
+
+
+@pytest.mark.parametrize("subject", ["functionalize", "functionalize twice"])
+@pytest.mark.parametrize("name", LIVE_CASES)
+def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
+    assert run(LIVE_CASES[name], subject) == SAME
+
+
+DECLINED_CASES = {
+    "is a view with a hook": case(HISTORY, ["[1:]"], "hook(x0)", "x0.mul_(2)"),
+    "after a write through another one": case(HISTORY, ["[1:]", ""], "x0.mul_(2)", "hook(x1)"),
+    "writes windows that overlap each other": case(HISTORY, [""], "(x0 * 1).unfold(1, 2, 1).detach().add_(x0[0, 0])"),
+    "A write meets a conjugate": case(
+        f"{COMPLEX}.requires_grad_() * 1", [""], "t = x0.conj()[1]", "hook(t)", "t.neg_()"
+    ),
+    "Gradients flow through one memory both as": case(
+        HISTORY, [""], "y = x0.repeat(1, 2)", "y.view(torch.float64)[0] = x0[0]", "return y"
+    ),
+}
+
+
+@pytest.mark.parametrize("subject", ["strideless", "functionalize"])
+@pytest.mark.parametrize("words", DECLINED_CASES)
+def test_gradients_that_cannot_be_had_are_declined(words, subject):
+    assert run(DECLINED_CASES[words], subject) == Verdict("declined", words)
