@@ -138,6 +138,7 @@ HARD_CASES = {
         HISTORY, [""], "t = x0 * 1", NO_GRAD + "t.mul_(2)", "t[0] = torch.rand_like(x0)[0]", "return t, x0 * 1"
     ),
     "window beyond a new tensor": case(POOL, [""], "x0[0].clone()[1:].as_strided([2], [4])", dynamic=True),
+    "one tensor twice, transposed and back": case(POOL, ["", ""], "x0.t_()", "x0.add_(x1 + 1)", "x0.t_()"),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 

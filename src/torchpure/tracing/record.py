@@ -48,7 +48,10 @@ class Tracer:
             apart = [leaf.view_as(leaf) if _repeats(leaf, seen) else leaf for leaf in leaves]
         if all(first is second for first, second in zip(leaves, apart)):
             return recording
-        general = self._settled(apart)
+        try:
+            general = self._settled(apart)
+        except Exception:  # So the program does care.
+            return recording
         originals, prints = {id(alias): id(leaf) for alias, leaf in zip(apart, leaves)}, Fingerprints()
         same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
         return general if same and not general.trace.rebound else recording
