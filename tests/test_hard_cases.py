@@ -139,6 +139,8 @@ HARD_CASES = {
     ),
     "window beyond a new tensor": case(POOL, [""], "x0[0].clone()[1:].as_strided([2], [4])", dynamic=True),
     "one tensor twice, transposed and back": case(POOL, ["", ""], "x0.t_()", "x0.add_(x1 + 1)", "x0.t_()"),
+    "storage enlarged by half an element": case(COMPLEX, [".conj()"], "x0.conj().imag.resize_(40).fill_(1)"),
+    "hook beside a reshaped .data": case(HISTORY, [""], "t = x0[1]", "hook(t)", "x0.data.t_()", "return t * 1"),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 

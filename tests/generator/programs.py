@@ -265,6 +265,7 @@ class Writer:
 
     def write(self, name):
         operand, other = self.operand(name), self.tensor()
+        wrapped = self.features.subclasses or self.features.transformed
         if Layout.of(self.names[name]).overlaps_itself:
             self.faults.add("second_derivative")  # It counts an element as often as the target shows it.
         common = [
@@ -295,8 +296,12 @@ class Writer:
                 if self.features.gradients
                 else [f"torch._foreach_add_([{name}, {other}], [{self.tensor()}.sum(), {other}])"]
             ),
-            # On a view of a subclass, eager loses this write's gradient.
-            *([] if self.features.gradients and self.features.subclasses else [f"torch._foreach_mul_([{name}], 2)"]),
+            # On a view of a subclass or of a transform's tensor, eager loses this write's gradient.
+            *(
+                []
+                if self.features.gradients and wrapped and self.names[name]._is_view()
+                else [f"torch._foreach_mul_([{name}], 2)"]
+            ),
             f"ScaleInPlace.apply({name})",
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]

@@ -67,8 +67,10 @@ def untracked(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def grow(tensor: Tensor, size: Size) -> None:
     """Makes the tensor's storage at least so many bytes long. That alone moves no version."""
     version = tensors.version_of(tensor)
-    with torch.no_grad():
-        tensor.as_strided([0], [1], 0).resize_(-(-size // tensor.dtype.itemsize))
+    start = tensor.detach().as_strided([0], [1], 0)
+    start = start.conj() if start.is_conj() else start
+    start = torch.ops.aten._neg_view(start) if start.is_neg() else start
+    start.view(torch.uint8).resize_(size)
     if version is not None:
         tensors.restore_version(tensor, version)
 

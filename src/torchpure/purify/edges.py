@@ -196,7 +196,7 @@ class Edges:
 
     def _note_result(self, memory: Memory, handle: Handle) -> None:
         self.taken[handle] = self._version(handle)
-        if handle in handle.storage.facts.reshaped:
+        if handle in handle.storage.facts.reshaped and handle.family.versioned:
             self._note_reshaped(memory, handle)
         if handle.storage.facts.hooked.get(handle):
             self.hooked_bases[handle.family] = handle
