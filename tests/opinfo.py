@@ -286,8 +286,18 @@ def _unused(sample: Sample, op: Any, *tensors: torch.Tensor) -> None:
     sample.call(op, *tensors)
 
 
+def autocast_trials(info: Any, count: int) -> Iterator[Trial]:
+    """Autocast takes composites apart, and some of their bodies ask whether a gradient is needed."""
+    wanted = info.supports_autograd and info.name not in UNINITIALISED
+    for sample in samples_of(info, torch.float32, 1, True) if wanted else ():
+        if all(map(is_plain, judge.tensors(eagerly(sample, info.op)))):
+            yield Trial(
+                "autocast", partial(torch.autocast("cpu")(sample.call), info.op), sample.tensors, "capture", True
+            )
+
+
 def operator_trials(name: str, count: int) -> Iterator[Trial]:
-    for trials in (plain_trials, in_place_trials, out_trials, alias_trials, error_trials):
+    for trials in (plain_trials, in_place_trials, out_trials, alias_trials, error_trials, autocast_trials):
         yield from trials(operators()[name], count)
 
 

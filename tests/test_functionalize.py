@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import torchpure
 from torchpure import functionalize
@@ -263,3 +264,58 @@ def test_a_draw_into_a_part_of_a_batch_is_declined():
     mapped = func.vmap(functionalize(lambda x: (x * 1)[0].normal_()), randomness="different")
     with pytest.raises(torchpure.CaptureError, match="part of a batch"):
         mapped(torch.ones(2, 3, 4))
+
+
+def test_an_activation_that_is_kept_is_the_one_that_the_result_descends_from():
+    kept, x = [], torch.ones(2, requires_grad=True)
+
+    def function(x):
+        kept.append(x * 2)
+        return kept[0], (kept[0] * 5).sum()
+
+    activation, loss = functionalize(function)(x)
+    assert activation is kept[0] and type(activation) is torch.Tensor
+    assert torch.autograd.grad(loss, activation)[0].tolist() == [5, 5]
+
+
+def test_a_kept_tensor_retains_its_gradient():
+    kept = []
+
+    def function(x):
+        kept.append(x * 2)
+        kept[0].retain_grad()
+        return (kept[0] * 5).sum()
+
+    functionalize(function)(torch.ones(2, requires_grad=True)).backward()
+    assert kept[0].grad.tolist() == [5, 5]
+
+
+def test_a_module_that_is_made_inside_can_be_trained():
+    layer = functionalize(lambda: torch.nn.Linear(2, 1))()
+    layer(torch.ones(2)).backward()
+    assert type(layer.weight) is torch.nn.Parameter and layer.weight.grad.tolist() == [[1, 1]]
+
+
+def test_an_argument_that_autograd_has_saved_stays_itself():
+    kept, x = [], torch.ones(2, requires_grad=True)
+    functionalize(lambda x: kept.append((x * x).grad_fn._saved_self))(x)
+    assert type(x) is torch.Tensor and x.is_leaf and kept[0].tolist() == [1, 1]
+
+
+def test_a_checkpoint_updates_statistics_again_during_backward():
+    norms = [torch.nn.BatchNorm1d(2) for _ in range(2)]
+    for norm, wrap in zip(norms, (functionalize, lambda function: function)):
+        wrap(checkpoint)(norm, torch.ones(3, 2, requires_grad=True), use_reentrant=False).sum().backward()
+    torch.testing.assert_close(*(norm.state_dict() for norm in norms))
+
+
+def test_forward_mode_inside_takes_a_mask():
+    def function(x):
+        return func.jvp(lambda x: x[x > 0] * 3, (x,), (x,)), func.jacfwd(lambda x: x.masked_fill(x > 0, 0)[x < 9])(x)
+
+    x = torch.tensor([1.0, -1.0])
+    torch.testing.assert_close(functionalize(function)(x), function(x))
+
+
+def test_detach_has_its_gradient_without_views():
+    agrees(lambda x: x.detach() * x, torch.ones(2, requires_grad=True), remove="mutations_and_views")

@@ -492,3 +492,19 @@ def test_a_writing_operator_keeps_a_derivative_that_its_author_gave_it():
         library.impl("triple_", lambda x: [Triple.apply(x), None][1], "Autograd")
         x = torch.ones(2, requires_grad=True)
         assert torch.autograd.grad(torchpure.capture(function, (x,))(x).sum(), x)[0].tolist() == [3, 3]
+
+
+def test_a_result_that_was_written_through_a_view_is_no_view():
+    def function(x):
+        y = x * 2
+        y.view(-1).mul_(3)
+        return y, y.sum()
+
+    x = torch.ones(1, 2, requires_grad=True)
+    y, total = torchpure.capture(function, (x,))(x)
+    assert y._base is None and torch.autograd.grad(total, y)[0].tolist() == [[1, 1]]
+
+
+def test_a_bag_of_embeddings_trains_under_autocast():
+    with torch.autocast("cpu"):
+        assert torchpure.check(torch.nn.EmbeddingBag(5, 4), (torch.tensor([[1, 2]]),)).ok

@@ -141,6 +141,24 @@ HARD_CASES = {
     "one tensor twice, transposed and back": case(POOL, ["", ""], "x0.t_()", "x0.add_(x1 + 1)", "x0.t_()"),
     "storage enlarged by half an element": case(COMPLEX, [".conj()"], "x0.conj().imag.resize_(40).fill_(1)"),
     "hook beside a reshaped .data": case(HISTORY, [""], "t = x0[1]", "hook(t)", "x0.data.t_()", "return t * 1"),
+    "hook straight after a change of metadata": case(
+        HISTORY, [""], "y = x0 * 2", "t = y[0]", "y.unsqueeze_(0)", "y.register_hook(lambda g: g * 3)", "return y, t"
+    ),
+    "retained gradient of a transposed tensor": case(
+        HISTORY, [""], "y = x0 * 2", "y.retain_grad()", "return y.t_() * 1"
+    ),
+    "transposed, then detached in place": case(HISTORY, [""], "return (x0 * 2).t_().detach_() * x0.t()"),
+    "unsqueezed under no_grad": case(HISTORY, [""], "y = x0 * 2", NO_GRAD + "y.unsqueeze_(0)", "return y * 1"),
+    "shrunk and enlarged again": case(
+        HISTORY, [""], "y = x0 * 2", "y.as_strided_((1,), (1,))", "y.as_strided_((2,), (1,))", "return y.mul_(2)"
+    ),
+    "custom operator with nothing to write": case(POOL, [""], "return scaled(None, x0), scaled(x0[0], x0[1:])"),
+    "window made stale through a detached argument": case(
+        HISTORY, ["[:0]", ".detach()"], "t = x0.as_strided([1], [1], 0)", "x1[1].add_(1)", "return t"
+    ),
+    "piece taken before a write through .data": case(
+        HISTORY, [""], "x0.add_(1)", "t = x0.split(2)[0]", "x0.data.mul_(2)", "return t"
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 
@@ -167,6 +185,7 @@ TRANSFORMED_CASES = {
     "window of a tensor filled by columns": case(
         POOL, [""], "y = x0 * 2", "for i in range(3): y.t()[i] = y[:, i - 1] + 1", "return y, y.as_strided([2], [4], 0)"
     ),
+    "write through a mask": case(POOL, [""], "x0[x0 > 0] = 0"),
     "custom Function": case(POOL, [""], "return Scale.apply(x0.add_(1))"),
 }
 
@@ -188,11 +207,23 @@ LIVE_CASES = {
     "window counted from the start after a branch": case(
         POOL, [""], "y = torch.empty(3).copy_((x0 * 2)[2])", BRANCH, "return y.as_strided([2], [1], 0)"
     ),
+    "detached tensor with a history, written after a branch": case(
+        HISTORY, [""], "t = (x0 * 1).detach()", "t.add_(x0 * 2)", BRANCH, "return t.mul_(3)"
+    ),
+    "hook removed after a branch": case(
+        HISTORY, [""], "y = x0 * 2", "handle = y.register_hook(lambda g: g * 3)", BRANCH, "handle.remove()", "return y"
+    ),
+    "hook on a view that only a branch has used": case(
+        HISTORY, [""], "t = (x0 * 2)[1]", "if t.sum() > -99: hook(t)", "return t * 2"
+    ),
+    "array written between two reads": case(
+        POOL, [""], "y = x0 * 1", "array = y.numpy()", "t = y + 1", "array[0] = 9", "return t, y + 1"
+    ),
     "seed after a draw": case(POOL, [""], "t = torch.rand(2)", "torch.manual_seed(3)", "return t, torch.rand(2)"),
 }
 
 
-@pytest.mark.parametrize("subject", ["functionalize", "functionalize twice"])
+@pytest.mark.parametrize("subject", ["functionalize", "functionalize twice", "functionalize without views"])
 @pytest.mark.parametrize("name", LIVE_CASES)
 def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
     assert run(LIVE_CASES[name], subject) == SAME

@@ -29,6 +29,13 @@ KNOWN = {
     # Eager fails where it should not: to resize an out, and on a strided gradient.
     "nn.NLLLoss": ("train pure-no-views", "WRONG: call 0: eager raises"),
     "normal.number_mean": ("out resized", "WRONG: call 0: eager raises"),
+    # Eager's derivative fails `gradcheck`, and the program has the right one.
+    "as_strided_scatter": ("autocast", "WRONG: call 0: gradient"),
+    # Their kernels call other operators, on which autocast acts in eager. A program keeps the higher precision.
+    **dict.fromkeys(
+        ["nn.functional.bilinear", "linalg.pinv", "linalg.pinv.hermitian"], ("autocast", "WRONG: call 0: output")
+    ),
+    "_foreach_mm": ("autocast", "WRONG: call 0: eager raises"),
     # An unused call that would raise for the value of a floating-point tensor.
     "masked_fill": ("unused error", "WRONG: call 0: eager raises"),
 }

@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import numpy as np
 import pytest
 import torch
@@ -221,3 +222,16 @@ def test_a_thousand_captures_leak_nothing():
 
     before = live_objects(100)
     assert live_objects(1000) - before < 100
+
+
+def test_a_tensor_from_an_array_that_changes_or_is_written_is_declined():
+    def changes(x):
+        array = numpy.zeros(1, "f")
+        tensor = torch.from_numpy(array)
+        array += 1
+        return tensor + x
+
+    for function in (changes, lambda x: torch.from_numpy(numpy.zeros(1, "f")).add_(x)):
+        with pytest.raises(torchpure.CaptureError, match="NumPy array"):
+            torchpure.capture(function, (torch.ones(1),))
+        assert torchpure.functionalize(function)(torch.ones(1)).tolist() == function(torch.ones(1)).tolist()

@@ -70,6 +70,16 @@ def spread(targets: list[torch.Tensor], extra: torch.Tensor | None) -> torch.Ten
 spread.register_fake(lambda targets, extra: targets[0].sum())
 
 
+@torch.library.custom_op("generator::scaled", mutates_args=("total",))
+def scaled(total: torch.Tensor | None, source: torch.Tensor) -> torch.Tensor:
+    if total is not None:
+        total.add_(source.sum().real.to(total.dtype))
+    return source * 2
+
+
+scaled.register_fake(lambda total, source: source * 2)
+
+
 def hook(tensor):
     """It is not linear, so it shows which gradients it gets together."""
     if not tensor.is_leaf:  # Asking also renews a stale view's history, without which eager crashes.
@@ -100,4 +110,11 @@ def unscale(gradient):
 
 
 _HELPERS = (ramp, TwoTensor, Scale, ScaleInPlace, Product, checkpoint, hook, block, fused_sgd, fused_adam, unscale)
-NAMES = {"torch": torch, "F": F, "fold": fold, "spread": spread, **{item.__name__: item for item in _HELPERS}}
+NAMES = {
+    "torch": torch,
+    "F": F,
+    "fold": fold,
+    "spread": spread,
+    "scaled": scaled,
+    **{item.__name__: item for item in _HELPERS},
+}

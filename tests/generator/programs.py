@@ -229,9 +229,10 @@ class Writer:
         ]
         if not features.subclasses:
             options.append(f"spread([{name}, {self.tensor()}], {self.pick(None, name, self.tensor())})")
+            options.append(f"scaled({self.pick(None, self.tensor())}, {name})")
         if features.live:
             options.append(f"torch.randint(9, {name}.shape, generator=torch.Generator().manual_seed(1)) + {name}")
-        if _is_plain(tensor) and not (features.dynamic or tensor.requires_grad):
+        if _is_plain(tensor) and not (features.dynamic or features.gradients):
             options.append(f"unscale({name})")
         if self.rounds and tensor.dim() > 1 and tensor.numel() and not (features.dynamic or features.subclasses):
             mean, variance = (self.like(name, tensor.shape[1:2]) for _ in range(2))
@@ -332,7 +333,7 @@ class Writer:
             f"F.dropout({name}, inplace=True)",
             "torch.rand(3)",
         ]
-        if _is_plain(tensor) and tensor.is_floating_point() and not (features.dynamic or tensor.requires_grad):
+        if _is_plain(tensor) and tensor.is_floating_point() and not (features.dynamic or features.gradients):
             step = self.pick("fused_sgd", "fused_adam" if self.rounds else "fused_sgd")
             options.append(f"{step}({name}, {self.like(name)}.detach() + 1, {self.like(name)}.detach() * 1)")
         if features.live:

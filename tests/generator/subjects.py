@@ -108,11 +108,11 @@ def capture(sample, views=True, state=0):
     return verdict
 
 
-def functionalize(sample, state=0, times=1):
+def functionalize(sample, state=0, times=1, remove="mutations"):
     function, args = _call(sample, state)
     candidate = function
     for _ in range(times):
-        candidate = torchpure.functionalize(candidate)
+        candidate = torchpure.functionalize(candidate, remove=remove)
     return of_report(_compare(sample, function, args, candidate), sample)
 
 
@@ -178,6 +178,7 @@ SUBJECTS = {
     "strideless with state": partial(capture, views=False, state=2),
     "functionalize with state": partial(functionalize, state=2),
     "export of state": partial(export, state=3),
+    "functionalize without views": partial(functionalize, remove="mutations_and_views"),
     "functionalize twice": partial(functionalize, times=2),
     "captured apart": partial(other_sharing, captured_apart=True),
     "called apart": partial(other_sharing, captured_apart=False),

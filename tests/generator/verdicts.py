@@ -22,6 +22,8 @@ REFUSALS = (
     "An expanded buffer shares memory",
     "writes windows that overlap each other",
     "A write meets a conjugate",
+    "that it used before Python read a value",
+    "transposes a tensor in place under no_grad",
     "conjugate or negative bit",
     "a forward and a backward graph cannot",
 )

@@ -96,21 +96,25 @@ def has_own_functions(kind: type) -> bool:
     return kind is not torch.Tensor and kind.__torch_function__ is not disabled_torch_function  # type: ignore[attr-defined]
 
 
-def can_become_view(tensor: torch.Tensor) -> bool:
-    """False if that would hide an error of autograd's, or if no gradient can ever pass."""
-    if not (tensor.is_floating_point() or tensor.is_complex()) or torch.is_inference_mode_enabled():
+def must_keep_shape(tensor: torch.Tensor) -> bool:
+    """Whether autograd may later take this view again, or a view of this base, and the tensor can be swapped."""
+    if not (torch.is_grad_enabled() and (tensor.is_floating_point() or tensor.is_complex())) or tensor.is_inference():
         return False
-    restricted = tensor._is_view() and _C._autograd._get_creation_meta(tensor) != _C._autograd.CreationMeta.DEFAULT
-    return not (restricted or tensor.is_inference() or (tensor.requires_grad and base_of(tensor).is_leaf))
+    if tensor.retains_grad or (tensor.requires_grad and base_of(tensor).is_leaf):
+        return False
+    if tensor._is_view():  # Any other kind of view has an error of autograd's coming.
+        return bool(_C._autograd._get_creation_meta(tensor) == _C._autograd.CreationMeta.DEFAULT)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def become(tensor: Any, other: Any) -> bool:
-    """Turns one Python object into another tensor, which it consumes. False if C++ still holds either."""
-    if tensor._use_count() != 1 or other._use_count() != 1:
+    """Exchanges what two Python objects are. False if autograd has a weak reference to either, as for `retain_grad`."""
+    try:
+        swap_contents(tensor, other)
+    except RuntimeError:
         return False
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-    swap_contents(tensor, other)
     return True
 
 

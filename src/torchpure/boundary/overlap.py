@@ -210,6 +210,12 @@ class OverlapGuard:
                     raise GuardError(
                         f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}"
                     )
+        for first, second in self.relatives[len(self.merged) :]:
+            one, other = (self.accesses[index].handle.storage for index in (first, second))
+            together = (one.space, one.address) == (other.space, other.address)
+            if (storage_of(parts[first])[:2] == storage_of(parts[second])[:2]) != together:
+                expected = "in one storage" if together else "in two storages"
+                raise GuardError(f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}")
         for index in self.hooked_bases:
             if tensors.base_of(parts[index]) is not parts[index]:
                 raise mismatch(self.names[index], "a tensor that is no view, since the program hooks it", "a view")

@@ -33,8 +33,7 @@ def functionalize(fn: Callable[..., Any], *, remove: str = "mutations") -> Calla
         try:
             return call(recorder, fn, args, kwargs)
         finally:
-            settled = recorder.settled
+            make_real(recorder)
             recorder.close()
-            make_real(settled)
 
     return functionalized

@@ -12,7 +12,7 @@ from torchpure._torch import pytree, tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.live.recorder import LiveRecorder
-from torchpure.live.results import flatten_result
+from torchpure.live.results import flatten_result, make_real
 from torchpure.passes.pipeline import Passes
 from torchpure.runtime.execution import executable
 from torchpure.runtime.training import Training
@@ -33,7 +33,11 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
             recorder.compute(())  # Eager would have made the writes before the error.
             raise
         with no_function_modes():
-            by_history = recorder.trace.has_subclasses and recorder.grad_mode.ambient and not recorder.trace.spent
+            by_history = (
+                (recorder.trace.has_subclasses or recorder.recomputes_writes)
+                and recorder.grad_mode.ambient
+                and not recorder.trace.spent
+            )
             by_history = by_history and any(
                 lifted.tensor.requires_grad or lifted.inner_edges for lifted in twins.lifted
             )
@@ -53,7 +57,9 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
         history = _history_of(recorder, roots) if by_history else None
     recorder.has_returned = True
     if history is None:
-        result, new_gradients = structure.build(iter(recorder.compute(leaves)), ())
+        values = recorder.compute(leaves)
+        replaced = make_real(recorder)
+        result, new_gradients = structure.build((replaced.get(id(value), value) for value in values), ())
     else:
         result, new_gradients = _call_with_history(recorder, history, structure, leaves)
     for owner, gradient in zip(owners, new_gradients):
@@ -77,7 +83,8 @@ def _call_with_history(recorder: LiveRecorder, history: History, structure: Stru
         )
 
     def forward(known: KnownObjects) -> Any:
-        results = recorder.compute([*leaves, *history.saved_handles], gradients=False)
+        computed = recorder.compute([*leaves, *history.saved_handles], gradients=False)
+        results = [value.detach() if value.requires_grad else value for value in computed]  # As from an earlier trace.
         return structure.build(iter(results), known), results[len(leaves) :], ()
 
     training = Training(history, Passes(), functools.partial(executable, compiler=None, in_place=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -22,13 +22,15 @@ from torchpure._torch.dispatch import (
     users_function_modes,
     vmap_randomness,
 )
+from torchpure._torch.symbols import Size
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
-from torchpure.live.segments import run_segment
+from torchpure.live.segments import bypassed_handles, run_segment
 from torchpure.live.temporaries import Temporaries, Temporary, is_temporary
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.pipeline import Passes
+from torchpure.tracing.addresses import storage_of
 from torchpure.tracing.grad_mode import GradMode
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
@@ -36,6 +38,7 @@ from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
 aten = torch.ops.aten
+_EXPOSING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
 def _set_grad_enabled(enabled: bool) -> None:
@@ -77,6 +80,11 @@ class LiveRecorder(Recorder):
             self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False
         self.temporaries = Temporaries(self)
+        self.exposed: set[tuple[Hashable, Size]] = set()
+        """The storages that the function has shared with NumPy or the like."""
+        self.checkpoints: list[tuple[Trace, int]] = []
+        self.recomputes_writes = False
+        """Whether a checkpoint writes state, so that the backward pass must do so again."""
         self.settled: list[weakref.ref[StandIn]] = []
         """The stand-ins that have been given values."""
 
@@ -105,7 +113,26 @@ class LiveRecorder(Recorder):
             written = [facts.argument(name, args, kwargs) for name in facts.written_in(args, kwargs)]
             for tensor in items_in([written, args[:1] if facts.op is aten.as_strided.default else ()], StandIn):
                 self.temporaries.move(self.handle_of(tensor), writes=bool(written))
-        return super().record(facts, args, kwargs)
+        storages = (
+            [self.handle_of(t).storage for t in items_in([args, list(kwargs.values())], StandIn)]
+            if self.exposed
+            else []
+        )
+        result = super().record(facts, args, kwargs)
+        if not (facts.view or self.open_bodies) and any((s.space, s.address) in self.exposed for s in storages):
+            self.compute(())  # An array may read or write that memory before the next call.
+        return result
+
+    def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
+        self.exposed.add(storage_of(tensor)[:2])
+
+    def note_checkpoint(self, entering: bool) -> None:
+        if entering:
+            self.checkpoints.append((self.trace, len(self.trace.nodes)))
+            return
+        trace, start = self.checkpoints.pop()
+        calls = [*trace.nodes[start:], *(() if trace is self.trace else self.trace.nodes)]
+        self.recomputes_writes |= any(handle.storage.space is not None for call in calls for handle in call.written)
 
     @contextmanager
     def as_caller(self, gradients: bool) -> Iterator[None]:
@@ -130,6 +157,7 @@ class LiveRecorder(Recorder):
                 trace.rebound[twins.first_handles[id(twin)]] = twin.handle  # type: ignore[assignment]
         origins = [] if self.has_returned else self.temporaries.origins(in_use, given)
         parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
+        bypassed = set() if self.has_returned else bypassed_handles(trace, handles)
         self.trace = Trace(
             shapes=trace.shapes, has_subclasses=trace.has_subclasses, hooks_an_input=trace.hooks_an_input
         )
@@ -141,6 +169,7 @@ class LiveRecorder(Recorder):
             results = run_segment(trace, parts, handles, self.passes)
             self.temporaries.note_computed(in_use, dict(zip(origins, results[len(wanted) :])))
         for standin, value in zip(in_use, results[len(wanted) + len(origins) :]):
+            standin.was_bypassed |= standin.handle in bypassed
             standin.handle, standin.computed = None, value
             self.settled.append(weakref.ref(standin))
         for twin in given:
@@ -157,6 +186,8 @@ class LiveRecorder(Recorder):
         for twin in () if keeps_no_address else twins.values():
             if getattr(twin, "temporary", None) is not None:
                 twin.temporary[0].can_move = False
+        if call in _EXPOSING:
+            self.exposed.update(storage_of(value)[:2] for value in values.values())
         args, kwargs = (map_nest(nest, torch.Tensor, lambda tensor: values[id(tensor)]) for nest in (args, kwargs))
         with self.as_caller(gradients):
             result = call(*args, **kwargs)
@@ -164,7 +195,7 @@ class LiveRecorder(Recorder):
 
         def standin_of(value: torch.Tensor) -> torch.Tensor:
             with no_function_modes():
-                self._check_result(getattr(call, "__name__", str(call)), value)
+                self._check_result(call, value)
                 layout, offset = Layout.of(value), value.storage_offset()
             if id(value) in returned:
                 twins[id(returned[id(value)])].take_layout(layout, offset)
@@ -180,13 +211,16 @@ class LiveRecorder(Recorder):
 
         return map_nest(result, torch.Tensor, standin_of)
 
-    def _check_result(self, name: str, value: torch.Tensor) -> None:
+    def _check_result(self, call: Any, value: torch.Tensor) -> None:
         """Of a call that ran on values, so that a stand-in must take its place."""
+        name = getattr(call, "__name__", str(call))
         if value.is_nested or value.layout != torch.strided:
             cause = f"{name} returns a nested or sparse tensor here."
             raise self.refusal(cause, "Use dense tensors, or make this call outside the function.")
         is_own_level = forward_mode_is_active() and not (self.transformed or transforms_are_active())
-        if is_own_level and is_differentiable(value.dtype):
+        if (
+            is_own_level and is_differentiable(value.dtype) and not isinstance(call, OpOverload)
+        ):  # Else autograd saw it.
             cause = f"{name} needs values inside the function's own `dual_level`, and would lose their tangents."
             raise self.refusal(cause, "Use torch.func.jvp, or enter the level outside the function.")
 

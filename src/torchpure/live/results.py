@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
 
 from torchpure._torch import pytree, tensors
+from torchpure._torch.dispatch import has_no_tracers
+from torchpure.ir.graph import map_nest
 from torchpure.live.recorder import LiveRecorder
 from torchpure.tracing.facades import with_own_class
 from torchpure.tracing.refits import with_refits
-from torchpure.tracing.standin import StandIn
+from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.structure import Constant, Flattener, Root, Structure
 from torchpure.tracing.subclasses import take_apart
 
@@ -40,12 +41,39 @@ def flatten_result(
     return structure, leaves
 
 
-def make_real(references: list[weakref.ref[StandIn]]) -> None:
-    """Stand-ins that the function left in Python state become their values. Views go first: they hold their bases."""
-    for reference in reversed(references):
-        standin = reference()
-        if isinstance(standin, StandIn) and standin.computed is not None:
-            value = standin.computed
-            with torch.set_grad_enabled(value.requires_grad):
-                own = value.view_as(value) if value.requires_grad else value.detach()
-            tensors.become(standin, own)
+def make_real(recorder: LiveRecorder) -> dict[int, torch.Tensor]:
+    """Stand-ins that the function left in Python state become their values. Returns each by its value's old id."""
+    callers = set(map(id, recorder.twins.originals.values()))
+    replaced: dict[int, torch.Tensor] = {}
+    while recorder.settled:
+        standin = recorder.settled.pop()()
+        if type(standin) is not StandIn or (value := standin.computed) is None:
+            continue
+        # Only the value itself has its place in autograd. But the caller, or a tracer, may know that very object.
+        if type(value) is torch.Tensor and value.requires_grad and id(value) not in callers and has_no_tracers():
+            if _become(standin, value):
+                replaced[id(value)] = value.computed = standin  # type: ignore[attr-defined]
+            continue
+        value = replaced.get(id(value), value)
+        with torch.set_grad_enabled(value.requires_grad):
+            _become(standin, value.view_as(value) if value.requires_grad else value.detach())
+    return replaced
+
+
+def _become(standin: StandIn, value: torch.Tensor) -> bool:
+    attributes, is_parameter = standin.users_attributes(), isinstance(standin, torch.nn.Parameter)
+    if not tensors.become(standin, value):
+        standin.__class__ = Forwarder
+        return False
+    vars(standin).update(attributes)
+    if is_parameter and type(standin) is torch.Tensor and standin.is_leaf:
+        standin.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+    return True
+
+
+class Forwarder(StandIn):
+    """A stand-in that could not become its value, and passes every use on to it."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*map_nest(args, Forwarder, computed_value), **map_nest(kwargs or {}, Forwarder, computed_value))

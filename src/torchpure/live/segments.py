@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torchpure.purify.epilogue import finish
 from torchpure.purify.gradients import GradientLowering
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.sharing import accesses_of
-from torchpure.tracing.trace import Trace, is_differentiable
+from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
 
 def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], passes: Passes) -> Sequence[Any]:
@@ -33,6 +34,22 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     lowered, overlap = finish(lowering, handles), OverlapGuard(accesses, ())
     around = overlap.surroundings(parts)
     inputs = overlap.protected(parts) if differentiable else parts
-    graph = passes.apply(lowered.graph, trace.shapes)
+    graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
     outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)
     return as_function(lowered.epilogue)(*parts, *around, *outputs)
+
+
+def bypassed_handles(trace: Trace, handles: Sequence[Any]) -> set[Handle]:
+    """Those among them with a use in the trace whose gradient would not pass through the value computed for them."""
+    live = {handle.storage for handle in (*handles, *trace.inputs) if is_differentiable(handle.layout.dtype)}
+    used: set[Handle] = set()
+    for call in reversed(trace.nodes):
+        made = [handle for handle in (*call.results, *call.written) if handle.view is not call]
+        if call.tracked and any(handle.storage in live and is_differentiable(handle.layout.dtype) for handle in made):
+            for operand in call.operands:
+                step = operand if isinstance(operand, Handle) and operand not in call.written else None
+                while step is not None and step not in used:
+                    used.add(step)
+                    live.add(step.storage)
+                    step = step.parent
+    return {handle for handle in used.intersection(handles) if not handle.is_base or handle.storage.facts.written}

@@ -42,10 +42,15 @@ class Temporary:
             steps.append(before)
         return steps
 
-    def has_one_history(self, handle: Handle) -> bool:
+    def note_hook(self, handle: Handle) -> None:
+        """A hook on a base sees later writes too, and a copy descends only from the origin."""
+        made = next(step for step in self.lineage(handle) if step not in self.earlier)
+        self.can_move &= made is self.origin or not made.is_base
+
+    def has_one_history(self, standin: StandIn, handle: Handle) -> bool:
         """A copy of the origin would not carry a leaf's history, nor one that began after `detach`."""
         families = [step.family for step in self.lineage(handle)]
-        return not any(family.leaf or (family.detached and family.requires_grad) for family in families)
+        return not any(family.leaf or (family.detached and standin.requires_grad) for family in families)
 
 
 def is_temporary(storage: Storage) -> bool:
@@ -108,7 +113,7 @@ class Temporaries:
             for standin in alive
             if standin is not None and standin.temporary is not None and standin.temporary[0] is temporary
         ]
-        if all(temporary.has_one_history(handle) for _, handle in members):
+        if all(temporary.has_one_history(*member) for member in members):
             self._move(temporary, members, writes and target.family.versioned)
 
     def _move(self, temporary: Temporary, members: list[tuple[StandIn, Handle]], versioned: bool) -> None:

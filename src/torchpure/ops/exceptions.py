@@ -19,6 +19,9 @@ HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_siz
 # Composites whose bodies read values, or do something else for a tensor without data. They count as kernels.
 OPAQUE_COMPOSITES = frozenset({"istft", "max_pool1d", "one_hot"})
 
+# Composites whose bodies leave out what only a gradient needs, and hold nothing that autocast acts on.
+SEE_REQUIRES_GRAD = frozenset({"embedding_bag"})
+
 # Their shape rules can give other strides or shapes than their CPU kernels. The OpInfo sweep audits this list.
 DOUBTFUL_LAYOUTS = frozenset(
     {

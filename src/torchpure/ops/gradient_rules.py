@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchpure._torch import patches
 from torchpure._torch.dispatch import transforms_are_active
+from torchpure._torch.tensors import base_of
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 from torchpure.layout.layout import Layout
@@ -24,6 +26,10 @@ def with_own_version(tensor: Tensor) -> Tensor:
     """The same memory and history, in a tensor that autograd takes for no view."""
     alias: Tensor = aten._unsafe_view.default(tensor, tensor.shape)
     return alias
+
+
+def as_base(tensor: Tensor) -> Tensor:
+    return tensor if base_of(tensor) is tensor else with_own_version(tensor)
 
 
 def expire(tensors: Sequence[Tensor]) -> None:
@@ -142,6 +148,14 @@ def as_leaves(values: list[Tensor]) -> list[Tensor]:
     return values if transforms_are_active() else [value.detach().requires_grad_() for value in values]
 
 
+def with_data(leaf: Tensor, value: Tensor) -> Tensor:
+    """A new leaf that the program has written under `no_grad`. Only the leaf itself collects its gradient."""
+    if not (leaf.requires_grad and leaf.is_leaf) or transforms_are_active():
+        return value
+    leaf.data = value.detach()
+    return leaf
+
+
 def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
@@ -229,10 +243,12 @@ class Hook:
         if callback is None:
             tensor.retain_grad()
         elif self.removable.id in self.registered:
-            # A compiled program's node sends None to an input where eager would not reach that input at all.
-            tensor.register_hook(
-                lambda given: None if given is None else callback.run(callback.function, closure, given)
-            )
+            tensor.register_hook(partial(self._run, callback, closure))
+
+    def _run(self, callback: Callback, closure: list[Tensor], gradient: Tensor | None) -> Any:
+        # A compiled program's node sends None to an input where eager would not reach that input at all.
+        skips = gradient is None or self.removable.id not in self.registered
+        return None if skips else callback.run(callback.function, closure, gradient)
 
 
 class _Context:

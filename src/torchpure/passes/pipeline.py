@@ -19,6 +19,8 @@ REMOVALS = ("mutations", "mutations_and_views")
 class Passes:
     remove: str = "mutations"
     decompositions: Table | None = None
+    gradients: bool = False
+    """Whether the graph must stay differentiable."""
 
     def __post_init__(self) -> None:
         if self.remove not in REMOVALS:
@@ -29,7 +31,7 @@ class Passes:
         graph = remove_unused_calls(graph)
         if self.decompositions is not None and has_rules(self.decompositions):
             graph = remove_dead_code(decompose(graph, shapes, self.decompositions))
-        return remove_views(graph, shapes) if self.remove == "mutations_and_views" else graph
+        return remove_views(graph, shapes, self.gradients) if self.remove == "mutations_and_views" else graph
 
     def apply(self, graph: Graph, shapes: Shapes) -> Graph:
         return bind_symbols(self.simplify(graph, shapes), shapes)

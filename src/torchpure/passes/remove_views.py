@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from torchpure._torch import OpOverload
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Graph, Node, Value, map_variables
@@ -14,9 +16,18 @@ from torchpure.ops.inference import Shapes
 from torchpure.ops.twins import copying_view
 from torchpure.passes.rewrite import KEEP, rewrite
 
+aten = torch.ops.aten
 
-def remove_views(graph: Graph, shapes: Shapes) -> Graph:
-    return rewrite(graph, shapes, _copy_instead)
+
+def remove_views(graph: Graph, shapes: Shapes, gradients: bool = False) -> Graph:
+    return rewrite(graph, shapes, _copy_if_differentiable if gradients else _copy_instead)
+
+
+def _copy_if_differentiable(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The forms that copy have no derivative for `detach`, nor for complex numbers."""
+    values = (value for value in (*node.operands, *node.results) if isinstance(value, Value))
+    lacks_derivative = node.op is aten.detach.default or any(value.layout.dtype.is_complex for value in values)
+    return KEEP if lacks_derivative else _copy_instead(builder, node, args, kwargs)
 
 
 def _copy_instead(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -58,7 +58,7 @@ def lower(lowering: Lowering, call: Call) -> None:
     like = (*(call.result or [None]), *bases)
     result = builder.append(operators.auto_functionalized(), (call.op,), kwargs, like, effect=True)
     lowering.define(call.result, map_variables(result[: len(call.result)], partial(lowering.without_derivative, call)))
-    for memory, value in zip(memories, result[-len(bases) :]):
+    for memory, value in zip(memories, result[len(result) - len(bases) :]):
         lowering.write_whole(memory, builder.permute(value, inverse_permutation(memory.window.layout.order)))
 
 

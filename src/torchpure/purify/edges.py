@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from torchpure._torch import HigherOrderOperator, OpOverload
-from torchpure._torch.symbols import surely
+from torchpure._torch.symbols import Size, surely
 from torchpure.ir.graph import Value, map_variables, variables_in
 from torchpure.ops import gradient_rules
 from torchpure.ops.facts import facts_of
@@ -51,6 +52,9 @@ class Edges:
         self.hooked_bases = {h.family: h for h in lowering.trace.inputs if h.storage.facts.hooked.get(h)}
         self.bases: dict[Family, tuple[Handle, Value]] = {}
         """For each of those that has a history: the value that its family's log descends from."""
+        self.on_storage: dict[tuple[Hashable, Size], set[Family]] = {}
+        for given in lowering.trace.inputs:
+            self.on_storage.setdefault((given.storage.space, given.storage.address), set()).add(given.family)
         self._shown: dict[Memory, bool] = {}
 
     def show_in(self, memory: Memory) -> bool:
@@ -140,8 +144,9 @@ class Edges:
 
     def _apart(self, value: Value) -> Value:
         """Other tensors may have the same value, and must not share its hooks."""
-        alias: Value = self.lowering.builder.call(aten.alias.default, value)
-        return alias
+        if self.lowering.portable or not value.differentiable:
+            return value
+        return self.lowering.rule(gradient_rules.with_own_version, value)
 
     def with_targets_on_base(self, call: Call) -> Call:
         """The call, with a stale view for its target. The same tensor as another operand keeps its own way."""
@@ -212,11 +217,16 @@ class Edges:
         self.taken[handle] = version = self._version(handle)
         if edge is not None:
             self.views[handle] = edge._replace(version=version)
+            if handle.is_base and handle.storage.space is None:
+                memory.logs[handle.family] = self._through(memory, handle, edge.value)
         if is_diverted:
             self.diverted[handle] = version
 
     def _move_version(self, memory: Memory) -> None:
-        self.versions.update({member.family for member in memory.members})
+        """Inputs on one storage share a counter even as other families, after `detach` or a dtype view."""
+        storages = [member.storage for member in memory.members]
+        others = (self.on_storage.get((storage.space, storage.address), ()) for storage in storages if storage.space)
+        self.versions.update({member.family for member in memory.members}.union(*others))
 
     def _rebase(self, memory: Memory, base: Handle) -> None:
         if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:

@@ -115,7 +115,8 @@ class _Epilogue:
     def _add_output(self, item: Any) -> int:
         if not isinstance(item, Handle):
             return self.outputs.add(item)
-        position = self.outputs.add(self.outputs.of(item))
+        position = self.outputs.add(value := self.outputs.of(item))
+        self.lowering.note_result(item, value)
         self.position_of.setdefault(item, position)
         return position
 
@@ -166,8 +167,14 @@ class _Epilogue:
                     return self.step(torch.Tensor.requires_grad_, value, like=handle)  # type: ignore[no-any-return]
                 return self.step(rule, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
             return value
-        self.replayed[handle] = self.laid_out(self.value_of(handle), handle)
+        self.replayed[handle] = self._fresh(handle)
         return self.replayed[handle]
+
+    def _fresh(self, handle: Handle) -> Value:
+        value = self.laid_out(self.value_of(handle), handle)
+        if (leaf := self.lowering.leaves.get(handle)) is not None and handle.storage.facts.written:
+            return self.step(gradient_rules.with_data, self.receive(self.outputs.add(leaf)), value, like=handle)  # type: ignore[no-any-return]
+        return value
 
     def replay(self, handle: Handle) -> Value:
         """Takes the handle's views again, from the caller's input or from a new tensor's whole memory."""
@@ -203,7 +210,7 @@ class _Epilogue:
     def _whole(self, origin: Handle) -> Value:
         memory = self.lowering.memories.get(origin.storage)
         if memory is None or memory.root_member is not None:
-            return self.laid_out(self.value_of(origin), origin)
+            return self._fresh(origin)
         root = self.outputs.for_storage(self.lowering.read_whole(origin), origin.storage)
         flat = self.step(handover.contiguous, self.receive(self.outputs.add(root)), like=root)
         if flat.layout.dtype != origin.layout.dtype:
@@ -276,6 +283,7 @@ class _Epilogue:
             for call in self.trace.nodes:
                 if call.op is gradient_rules.require_gradients:
                     self.step(call.op, [self.result(handle) for handle in call.written])
+        self.lowering.finish_graph()
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import torch
 
+from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure._torch.dispatch import forward_mode_is_active
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Value, map_variables, variables_in
+from torchpure.ir.graph import Node, Value, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import run_on_copies
@@ -36,6 +37,8 @@ class GradientLowering(Lowering):
         self.wanted = wanted
         self.arounds = {access.around for access in accesses if access.around}
         self.edges = Edges(self)
+        self.bases: set[Value] = set()
+        """Results that must be no views."""
         self.tangents = True
         """Whether forward mode sees the present call."""
         self.doomed: list[Value] = []
@@ -260,21 +263,40 @@ class GradientLowering(Lowering):
             value.base = old.base or old
             value.differentiable |= call.op in (gradient_rules.as_leaves, gradient_rules.require_gradients)
             self._regrade(handle, value)
+            if call.op is gradient_rules.as_leaves:
+                self.leaves[handle] = value
 
     def _regrade(self, handle: Handle, value: Value) -> None:
         """Only the handle's own family sees the new history, and no value changes."""
         memory = self.memories[handle.storage]
         memory.write(self.open_log(memory, handle.family), handle, value)
 
+    def note_result(self, handle: Handle, value: Value) -> None:
+        """Lowering may have made a view of what is a base in eager, and autograd treats their hooks differently."""
+        changed = handle.storage.facts.written or handle.storage.facts.reshaped
+        if changed and value.differentiable and value.base is not None and handle.is_base and not handle.storage.space:
+            self.bases.add(value)
+
+    def finish_graph(self) -> None:
+        nodes, self.graph.nodes = self.graph.nodes, []
+        for node in nodes:
+            self.graph.nodes.append(node)
+            if isinstance(base := node.result, Value) and base in self.bases:
+                node.result = Value(base.layout, base.base)
+                self.graph.nodes.append(Node(gradient_rules.as_base, (node.result,), {}, base, node.origin))
+
     def stale_views(self) -> set[Handle]:
         """Those that are older than a write."""
-        last_writes = {
-            storage: max(m.storage.facts.last_write for m in memory.members if m.family is storage.origin.family)
-            for storage, memory in self.memories.items()
-        }
         stale = set(filter(self.edges.is_stale, self.edges.taken))
-        for position, call in enumerate(self.trace.nodes if last_writes else ()):
-            stale.update(h for h in call.results if h.view is call and position < last_writes.get(h.storage, -1))
+        written: set[tuple[Memory | None, Family]] = set()
+        for call in reversed(self.trace.nodes if self.memories else ()):
+            views = [handle for handle in call.results if handle.view is call and handle.storage in self.memories]
+            stale.update(view for view in views if (self.memories[view.storage], view.storage.origin.family) in written)
+            changed = [*(view for view in views if view in view.storage.facts.reshaped), *call.written]
+            if isinstance(call.op, OpOverload | HigherOrderOperator):
+                written.update(
+                    (self.memories.get(h.storage), h.storage.origin.family) for h in changed if h.family.versioned
+                )
         return stale
 
     def history_rule(self, handle: Handle) -> Any:

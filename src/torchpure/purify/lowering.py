@@ -38,6 +38,8 @@ class Lowering:
         """Each handle on a storage that is only read through ordinary views, and the first handle of the others."""
         self.memories: dict[Storage, Memory] = {}
         self.position = 0
+        self.leaves: dict[Handle, Value] = {}
+        """The tensors that the program makes require a gradient, as they were then."""
         self.outside_hooks: list[tuple[Any, Handle, list[Value]]] = []
         """Each with the input that it is on, and the values that it closes over."""
 
@@ -61,7 +63,7 @@ class Lowering:
         self.builder.origin = call.origin
         if not isinstance(call.op, OpOverload):
             regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
-        elif call.written:
+        elif call.written or facts_of(call.op).written:
             writes.lower_write(self, call)
         elif facts_of(call.op).view:
             self.lower_view(call)
@@ -185,6 +187,12 @@ class Lowering:
     def tells_views_apart(self, handle: Handle) -> bool:
         """Whether two views of the same elements of the handle's memory may get other gradients."""
         return False
+
+    def note_result(self, handle: Handle, value: Value) -> None:
+        """The caller gets this value for this handle."""
+
+    def finish_graph(self) -> None:
+        """Once all outputs are known."""
 
     def stale_views(self) -> set[Handle]:
         return set()

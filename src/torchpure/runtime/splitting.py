@@ -55,6 +55,10 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
 
 def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compiler | str) -> Function:
     """Records the graph again, with real autograd running."""
+    if any(node.op is torch.ops.aten.mkldnn_rnn_layer.default for node in graph.nodes):
+        raise CaptureError(
+            "MKL-DNN's LSTM, which autocast has chosen, saves what its backward needs only in grad mode."
+        )
 
     def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
         pairs = list(zip(leaves, graph.inputs))

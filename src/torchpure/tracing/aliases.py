@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 """Autograd takes each of their pieces for a new tensor, with a version counter of its own."""
+_MOVING = ("t", "transpose", "as_strided")
 _TANGLING = (aten.expand.default, aten.unfold.default)
 
 
@@ -142,20 +143,22 @@ def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args
     elif (view := with_same_arguments(facts.op, facts.name.removesuffix("_"))) is not None:
         new = view_handles(recorder, facts_of(view), args, kwargs)
         if view is not aten.detach.default:
-            note_reshaped(recorder, new)
+            note_reshaped(recorder, new, tensor.requires_grad)
     else:
         raise recorder.refusal(f"{facts.op} changes a tensor's metadata in an unknown way.", "Use a view instead.")
     recorder.rebind(tensor, new)
     return tensor
 
 
-def note_reshaped(recorder: Recorder, new: Handle) -> None:
+def note_reshaped(recorder: Recorder, new: Handle, requires_grad: bool = False) -> None:
     """The view takes its parent's place, as after `t_`. Even under `no_grad` the tensor keeps its history."""
     assert new.parent is not None and new.view is not None
     family = new.family = new.parent.family
     if family.leaf and family.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("a view of a leaf Variable that requires grad is being used in an in-place operation.")
-    noted = new.storage.noting()
+    if (requires_grad or family.requires_grad) and not new.view.tracked and facts_of(new.view.op).name in _MOVING:
+        recorder.trace.lost_gradient = "it transposes a tensor in place under no_grad, unseen by that tensor's history"
+    noted, new.view.tracked = new.storage.noting(), True
     noted.reshaped[new] = with_same_arguments(new.view.op, f"{facts_of(new.view.op).name}_")
     noted.last_write = len(recorder.trace.nodes) - 1 if family.versioned else noted.last_write
 

@@ -68,13 +68,10 @@ def _reshape_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[
     The object therefore becomes a view of what it was.
     """
     recorder, (tensor, *rest) = mode.recorder, args
-    if not (recorder.autograd and isinstance(tensor, StandIn) and tensors.can_become_view(tensor)):
+    if not (recorder.autograd and isinstance(tensor, StandIn) and tensors.must_keep_shape(tensor)):
         return mode.run(function, args, kwargs)
-    with torch.enable_grad():
-        before = aliases.view_handles(
-            recorder, facts_of(torch.ops.aten.alias.default), (recorder.handle_of(tensor),), {}
-        )
-        view = getattr(Tensor, function.__name__.removesuffix("_"))(tensor, *rest, **kwargs)
+    before = aliases.view_handles(recorder, facts_of(torch.ops.aten.alias.default), (recorder.handle_of(tensor),), {})
+    view = getattr(Tensor, function.__name__.removesuffix("_"))(tensor, *rest, **kwargs)
     aliases.note_reshaped(recorder, view.handle)
     tensors.swap_contents(tensor, view)
     tensor.handle, view.handle = view.handle, before
@@ -111,9 +108,16 @@ def _use_gradient(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
 
 
 def _hook(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    removable = _ask_autograd(mode, function, args, kwargs)
+    mode.recorder.need_autograd()
+    _ = args[0].grad_fn  # PyTorch crashes on a hook for a stale view, unless its history has been renewed.
+    removable = function(*args, **kwargs)
     gradient_events.add_hook(mode.recorder, args[0], *args[1:], removable=removable, **kwargs)
     return removable
+
+
+def _hook_accumulation(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    cause = "The program registers a hook for a gradient's accumulation, and a graph cannot."
+    return mode.recorder.without_trace(function, args, kwargs, cause, "Register it once, outside the function.")
 
 
 def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,6 +155,7 @@ AUTOGRAD_HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.detach_, torch.detach_], _detach_in_place),
     **{getattr(Tensor, name): _reshape_in_place for name in ("t_", "transpose_", "squeeze_", "unsqueeze_")},
     **{getattr(Tensor, name): _reshape_in_place for name in ("swapaxes_", "swapdims_", "as_strided_")},
+    Tensor.register_post_accumulate_grad_hook: _hook_accumulation,
     dispatch.set_grad_enabled: _set_grad_enabled,
     tensors.get_version: _ask_autograd,
     _getter("data"): _get_data,

@@ -135,9 +135,10 @@ class Facades:
         for facade, standin in self.made.values():
             kind, attributes = type(facade), vars(facade)
             facade.__class__ = StandIn
-            facade.__dict__ = {"recorder": self.recorder, "handle": None, "computed": standin.computed}
-            if standin.computed is not None:
+            computed = standin.computed if isinstance(standin, StandIn) else standin
+            facade.__dict__ = {"recorder": self.recorder, "handle": None, "computed": computed}
+            if computed is not None:
                 with no_function_modes():
-                    value = standin.computed.as_subclass(kind)
+                    value = computed.as_subclass(kind)
                     value.__dict__ = attributes
                     tensors.become(facade, value)

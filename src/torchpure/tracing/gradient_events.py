@@ -10,8 +10,6 @@ import torch
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops import gradient_rules
-from torchpure.ops.exceptions import HIDDEN_VIEWS
-from torchpure.ops.facts import facts_of
 from torchpure.ops.gradient_rules import Callback, Overwritten
 from torchpure.tracing import aliases
 from torchpure.tracing.snapshot import Snapshot
@@ -67,19 +65,18 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
     recorder.add(rule, (handle, closure), {}).tracked = True
     if recorder.twins.first_handles.get(id(tensor), handle) is not handle:
         recorder.trace.lost_gradient = "it puts a hook on an input after changing that input's metadata"
+    if tensor.temporary is not None:
+        tensor.temporary[0].note_hook(tensor.temporary[1])
+    if tensor.was_bypassed:
+        recorder.trace.lost_gradient = "it hooks a view or a written tensor that it used before Python read a value"
     noted = handle.storage.noting()
-    noted.regraded, noted.hooked[handle] = True, _is_base(recorder, handle)
+    noted.regraded, noted.hooked[handle] = True, handle.is_base and not _is_input_view(recorder, handle)
 
 
-def _is_base(recorder: Recorder, handle: Handle) -> bool:
-    """As autograd sees it."""
-    while handle.parent is not None and handle in handle.storage.facts.reshaped:
-        handle = handle.parent
-    if handle.view is not None and handle.parent is not None:
-        return handle.parent.family is not handle.family or facts_of(handle.view.op).name in HIDDEN_VIEWS
+def _is_input_view(recorder: Recorder, handle: Handle) -> bool:
     real = [part for given, part in zip(recorder.trace.inputs, recorder.twins.real_parts) if given is handle]
     with no_function_modes():
-        return all(tensors.base_of(part) is part for part in real)
+        return any(tensors.base_of(part) is not part for part in real)
 
 
 def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) -> None:

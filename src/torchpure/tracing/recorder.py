@@ -19,6 +19,7 @@ from torchpure.ir.graph import Value, bind, map_nest, map_variables
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
 from torchpure.ops.composites import run_body
+from torchpure.ops.exceptions import SEE_REQUIRES_GRAD
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
@@ -29,7 +30,7 @@ from torchpure.tracing.random_stream import RandomStream
 from torchpure.tracing.special_calls import SPECIAL_CALLS
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.subclasses import is_wrapper
-from torchpure.tracing.trace import Call, Handle, Trace, is_differentiable
+from torchpure.tracing.trace import Call, Handle, Storage, Trace, is_differentiable
 from torchpure.tracing.twins import Twins
 
 aten = torch.ops.aten
@@ -69,6 +70,8 @@ class Recorder(DispatchMode):
         self.made: list[weakref.ref[StandIn]] | None = None
         """Every stand-in, where a caller asks which of them are still in use."""
         self.hooks: list[Any] = []
+        self.borrowed: dict[Storage, tuple[torch.Tensor, torch.Tensor]] = {}
+        """For a constant that was made from a NumPy array: the array's memory, and what that held."""
         self.has_signs = False
         """Whether some stand-in has a conjugate or negative bit."""
         self.open_bodies = 0
@@ -163,6 +166,24 @@ class Recorder(DispatchMode):
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return custom_functions.apply(self, function, original, args, kwargs)
 
+    def note_checkpoint(self, entering: bool) -> None:
+        """For `functionalize`, whose trace has no marks."""
+
+    def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
+        """The stand-in is for memory that an array may write at any time."""
+        handle = self.handle_of(standin)
+        handle.storage.noting().borrowed = True
+        with undisturbed():
+            self.borrowed[handle.storage] = tensor, tensor.clone()
+
+    def _check_borrowed(self, operands: list[Handle]) -> None:
+        for array, copy in filter(None, (self.borrowed.get(handle.storage) for handle in operands)):
+            with undisturbed():
+                same = torch.allclose(array, copy, 0, 0, equal_nan=True)
+            if not same:
+                cause = "The program changes a NumPy array, and then uses a tensor that it had made from that array."
+                raise self.refusal(cause, "Make the tensor after the change, or use torchpure.functionalize.")
+
     def saving_with(self, hooks: Any, entering: bool) -> None:
         saved_tensors.mark(self, hooks, entering)
 
@@ -202,6 +223,8 @@ class Recorder(DispatchMode):
 
         given = map_nest(args, torch.Tensor, handle_of)
         named = map_nest(kwargs, torch.Tensor, handle_of) if kwargs else kwargs
+        if self.borrowed:
+            self._check_borrowed(operands)
         try:
             if facts.seeded or not facts.builtin:
                 if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
@@ -272,6 +295,7 @@ class Recorder(DispatchMode):
     ) -> Any:
         """Recorded whole where this call of it is pure, and else as the calls in its body."""
         own_rule = self.autocast is None or any(has_autocast_rule(facts.op, h.layout.device) for h in operands[:1])
+        own_rule = own_rule or facts.name in SEE_REQUIRES_GRAD
         body = None
         # Autocast acts on the calls in a body, and a graph would forget which attention kernel was asked for.
         if own_rule and not facts.written and (not facts.seeded or backend_settings() == self.settings):

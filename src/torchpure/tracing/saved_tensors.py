@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 
 def mark(recorder: Recorder, hooks: Any, entering: bool) -> None:
     """`passes.saving` gathers the calls between two marks."""
-    if recorder.live or isinstance(hooks, RecomputationHooks):
+    if isinstance(hooks, RecomputationHooks):
         return
     recomputes = isinstance(hooks, CheckpointHooks)
+    if recorder.live:
+        return recorder.note_checkpoint(entering) if recomputes else None
     if entering:
         recorder.hooks.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
         recorder.add(Saving(None if recomputes else hooks), (), {})

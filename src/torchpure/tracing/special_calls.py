@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.dispatch import came_through_dispatcher
+from torchpure._torch.dispatch import came_through_dispatcher, no_function_modes
 from torchpure._torch.operators import require
 from torchpure._torch.symbols import example_of
 from torchpure.ops import exceptions
@@ -30,12 +30,11 @@ def _lift_fresh(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> A
     (tensor,) = args
     if isinstance(tensor, StandIn) or id(tensor) in recorder.twins.by_tensor:
         return tensor
-    borrowed = not tensor.untyped_storage().resizable()
-    if borrowed and recorder.live:
-        return recorder.swap(tensor)
-    standin = recorder.constant(tensor)
-    if borrowed:
-        recorder.handle_of(standin).storage.noting().borrowed = True
+    with no_function_modes():  # `from_numpy` comes here without passing them.
+        borrowed = not tensor.untyped_storage().resizable()
+        standin = recorder.swap(tensor) if borrowed and recorder.live else recorder.constant(tensor)
+        if borrowed:
+            recorder.share_with_numpy(tensor, standin)
     return standin
 
 
@@ -110,6 +109,11 @@ def _addbmm(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return recorder.redispatch(aten.copy_.default, target, result)
 
 
+def _zeros(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Forward mode asks for zeros that have no memory, and a graph's tensors have some."""
+    return recorder.record(facts_of(aten.zeros.default), args, kwargs)
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -153,6 +157,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),
     aten.addbmm_.default: _addbmm,
+    aten._efficientzerotensor.default: _zeros,
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.allclose.default: lambda recorder, op, args, kwargs: bool(recorder.redispatch(allclose, *args, **kwargs)),

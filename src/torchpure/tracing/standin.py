@@ -25,6 +25,8 @@ class StandIn(Shell):
     """None once `functionalize` has computed the value, until the tensor is used again."""
     recorder: Recorder
     computed: torch.Tensor | None = None
+    was_bypassed: bool = False
+    """Under `functionalize`: whether the gradients of its earlier uses do not pass through its computed value."""
     temporary: tuple[Any, Handle] | None = None
     """Under `functionalize`: its memory, if the function made that before the present trace, and its last handle."""
 

@@ -13,6 +13,8 @@ from torchpure.ir.graph import Graph, Node, Value
 from torchpure.ir.origin import Origin
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window
+from torchpure.ops.exceptions import HIDDEN_VIEWS
+from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
 
 _DETACHING = (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
@@ -113,6 +115,16 @@ class Handle(Value):
         storage = storage or Storage()
         storage.origin = Handle(layout, offset, storage, Family(requires_grad))
         return storage.origin
+
+    @property
+    def is_base(self) -> bool:
+        """As autograd sees it, if an input is no view."""
+        step = self
+        while step.parent is not None and step in step.storage.facts.reshaped:
+            step = step.parent
+        if step.view is None or step.parent is None:
+            return True
+        return step.parent.family is not step.family or facts_of(step.view.op).name in HIDDEN_VIEWS
 
     @property
     def window(self) -> Window:
