@@ -159,6 +159,18 @@ HARD_CASES = {
     "piece taken before a write through .data": case(
         HISTORY, [""], "x0.add_(1)", "t = x0.split(2)[0]", "x0.data.mul_(2)", "return t"
     ),
+    "custom operator with nothing to write, replayed": case(HISTORY, [""], "x0.add_(1)", "scaled(None, x0)"),
+    "checkpoint of a window outside": case(
+        HISTORY, ["[:, 1:]"], "t = checkpoint(block, x0.as_strided([3], [1]), use_reentrant=False)", "x0.add_(t.sum())"
+    ),
+    "unused write that has no kernel": case(COMPLEX, [""], "(x0 * 1).expand(2, 4, 3).clamp_(0, 1)"),
+    "gaps in channels-last memory": case(
+        "ramp(2, m, 2, m).contiguous(memory_format=torch.channels_last)",
+        ["[..., ::2]"],
+        "x0.neg_()",
+        "return x0 * 1",
+        dynamic=True,
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 
@@ -186,6 +198,7 @@ TRANSFORMED_CASES = {
         POOL, [""], "y = x0 * 2", "for i in range(3): y.t()[i] = y[:, i - 1] + 1", "return y, y.as_strided([2], [4], 0)"
     ),
     "write through a mask": case(POOL, [""], "x0[x0 > 0] = 0"),
+    "infinity times a constant": case(POOL, [""], "return (x0.detach() / 0) * x0.new_ones(()), x0 * x0.new_ones(())"),
     "custom Function": case(POOL, [""], "return Scale.apply(x0.add_(1))"),
 }
 

@@ -19,6 +19,8 @@ set_data = _C.TensorBase.data.__set__
 get_data = _C._autograd._get_data_attr
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
 swap_contents = _C._swap_tensor_impl
+is_zero_tensor = torch.Tensor._is_zerotensor
+"""Forward mode makes zeros that have no memory."""
 no_subclass_functions = _C.DisableTorchFunctionSubclass
 # What a function mode is given when code reads these of a tensor.
 get_base, get_version, is_view = _C.TensorBase._base.__get__, _C.TensorBase._version.__get__, torch.Tensor._is_view

@@ -136,6 +136,9 @@ class Copies:
         self.made = {id(tensor): (tensor, tensor) for tensor in kept}
         self.counters: dict[Hashable, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         """For each storage, a tensor and its copy for each version counter."""
+        for tensor, _ in self.made.values():
+            if has_memory(tensor):
+                self.counters.setdefault(storage_key(tensor), []).append((tensor, tensor))
         self.sources: dict[int, torch.Tensor] = {}
         """For a copy with a history, by its id: the leaf where its gradient arrives."""
 

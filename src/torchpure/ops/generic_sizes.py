@@ -52,7 +52,10 @@ class Primes:
     def _encode(self, item: Any) -> Any:
         if isinstance(item, Value):
             layout = item.layout
-            return Value(layout.reshaped(self.encoded(layout.shape), self.encoded(layout.strides)))
+            coded = layout.reshaped(self.encoded(layout.shape), self.encoded(layout.strides))
+            if not coded.dense and coded.order != layout.order:  # Strides with gaps have symbols of their own.
+                raise NotGeneric
+            return Value(coded)
         if isinstance(item, int):
             if item and any(item % prime == 0 for prime in _PRIMES):
                 raise NotGeneric

@@ -243,6 +243,7 @@ class Hook:
         if callback is None:
             tensor.retain_grad()
         elif self.removable.id in self.registered:
+            _ = tensor.grad_fn  # Renews a stale view's history.
             tensor.register_hook(partial(self._run, callback, closure))
 
     def _run(self, callback: Callback, closure: list[Tensor], gradient: Tensor | None) -> Any:

@@ -66,6 +66,13 @@ class GradientLowering(Lowering):
         value.differentiable = self.wanted[index]
         return value
 
+    def declare_inputs(self) -> None:
+        super().declare_inputs()
+        for around in (access.around for access in self.accesses if access.around and not self.portable):
+            if any(member.storage.facts.written for member in self.memories[around.storage].members):
+                # The write-back moves its version, and a backward pass may have saved it.
+                self.values[around] = self.builder.call(aten.clone.default, self.values[around])
+
     def needs_memory(self, storage: Storage) -> bool:
         return super().needs_memory(storage) or storage.facts.regraded
 
@@ -97,10 +104,6 @@ class GradientLowering(Lowering):
 
     def log_of(self, memory: Memory) -> Log:
         if not memory.logs:
-            written = any(member.storage.facts.written for member in memory.members)
-            for around in self.arounds.intersection(memory.members) if written and not self.portable else ():
-                # The write-back moves its version, and a backward pass may have saved it.
-                self.values[around] = self.builder.call(aten.clone.default, self.values[around])
             families = {m.family: None for m in memory.members if self.values[m].differentiable}
             for family in families or [memory.members[-1].family]:
                 own = [member for member in memory.members if member.family is family]

@@ -44,7 +44,7 @@ class Lowering:
         """Each with the input that it is on, and the values that it closes over."""
 
     def run(self) -> None:
-        self._declare_inputs()
+        self.declare_inputs()
         for position, call in enumerate(self.trace.nodes):
             self.position = position
             self.lower(call)
@@ -63,14 +63,14 @@ class Lowering:
         self.builder.origin = call.origin
         if not isinstance(call.op, OpOverload):
             regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
-        elif call.written or facts_of(call.op).written:
+        elif call.mutates:
             writes.lower_write(self, call)
         elif facts_of(call.op).view:
             self.lower_view(call)
         else:
             self.lower_call(call)
 
-    def _declare_inputs(self) -> None:
+    def declare_inputs(self) -> None:
         groups: dict[int, list[Handle]] = {}
         arounds = [access.around for access in self.accesses if access.around]
         for index, handle in enumerate(self.trace.inputs + arounds):

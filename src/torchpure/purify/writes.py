@@ -205,5 +205,5 @@ def _raise_for_overlap(call: Call, recipe: str, places: dict[Handle, tuple[int, 
                 recipe, [torch.zeros(v.layout.shape, dtype=v.layout.dtype) for v in places], numbers
             )
         except rehearsal.KERNEL_ERRORS as error:
-            if "memory location" in str(error):  # Else the zeros may be at fault.
-                raise
+            if "memory location" in str(error) or isinstance(error, NotImplementedError):
+                raise  # For any other error, the zeros may be at fault.

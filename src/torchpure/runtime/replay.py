@@ -91,12 +91,12 @@ def _is_as_in_eager(call: Call, gradients: bool) -> bool:
     ):
         return False
     # A call that writes lists only its new tensors, which must be all that it returns.
-    return not (call.written and call.results) or len(call.results) == len(facts_of(call.op).returns) > 1
+    return not (call.mutates and call.results) or len(call.results) == len(facts_of(call.op).returns) > 1
 
 
 def _node_for(call: Call, gradients: bool) -> Node:
     op, args = call.op, call.args
-    result = call.result if call.results or not call.written else None
+    result = call.result if call.results or not call.mutates else None
     if op is aten.as_strided.default:  # Its offset is the example's.
         op, args = handover.window, (*args[:3], call.result.offset - args[0].offset)
     elif op is aten.detach.default and not call.result.family.versioned:

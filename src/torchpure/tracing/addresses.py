@@ -20,6 +20,8 @@ def storage_of(tensor: torch.Tensor) -> tuple[Hashable, Size, Size | None]:
         own = tensor.recorder.handle_of(tensor).storage
         return own.space or own, own.address, own.capacity
     with no_function_modes():  # A program's guards may run inside a capture.
+        if tensors.is_zero_tensor(tensor):
+            return id(tensor), 0, None
         storage = tensor.untyped_storage()
     size = storage.nbytes()
     # Storages over one NumPy array overlap, so real memory is told apart by address and not by storage.

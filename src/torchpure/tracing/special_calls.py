@@ -109,11 +109,6 @@ def _addbmm(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return recorder.redispatch(aten.copy_.default, target, result)
 
 
-def _zeros(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Forward mode asks for zeros that have no memory, and a graph's tensors have some."""
-    return recorder.record(facts_of(aten.zeros.default), args, kwargs)
-
-
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -157,7 +152,6 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),
     aten.addbmm_.default: _addbmm,
-    aten._efficientzerotensor.default: _zeros,
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.allclose.default: lambda recorder, op, args, kwargs: bool(recorder.redispatch(allclose, *args, **kwargs)),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchpure._torch import OpOverload
 from torchpure._torch.symbols import Size
 from torchpure.ir.graph import Graph, Node, Value
 from torchpure.ir.origin import Origin
@@ -146,6 +147,11 @@ class Call(Node):
         self.tangents = True
         """False in the program's own `inference_mode` block, which forward mode does not see either."""
         self.written: Sequence[Handle] = ()
+
+    @property
+    def mutates(self) -> bool:
+        """Such a call's result lists its new tensors. It may write nothing, if those arguments are None."""
+        return bool(self.written or (isinstance(self.op, OpOverload) and facts_of(self.op).written))
 
 
 @dataclass(eq=False)

@@ -75,7 +75,7 @@ class Replay:
             return
         args, kwargs = (map_nest(nest, SYMBOLIC, symbols.value_in_example) for nest in (call.args, call.kwargs))
         results = call.result
-        if call.written:
+        if call.mutates:
             fresh, returns = iter(call.result), facts_of(call.op).returns
             results = [next(fresh) if result.alias_info is None else None for result in returns]
             results = results[0] if len(results) == 1 else results or None
