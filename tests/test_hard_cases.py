@@ -232,6 +232,9 @@ LIVE_CASES = {
     "array written between two reads": case(
         POOL, [""], "y = x0 * 1", "array = y.numpy()", "t = y + 1", "array[0] = 9", "return t, y + 1"
     ),
+    "view older than a write to a relative": case(
+        HISTORY, ["[1:]", "[:2]"], "t = x1[0]", "x0.add_(1)", BRANCH, "hook(x1)", "return t * 1"
+    ),
     "seed after a draw": case(POOL, [""], "t = torch.rand(2)", "torch.manual_seed(3)", "return t, torch.rand(2)"),
 }
 

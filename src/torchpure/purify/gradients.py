@@ -291,15 +291,13 @@ class GradientLowering(Lowering):
     def stale_views(self) -> set[Handle]:
         """Those that are older than a write."""
         stale = set(filter(self.edges.is_stale, self.edges.taken))
-        written: set[tuple[Memory | None, Family]] = set()
+        written: set[Family] = set()
         for call in reversed(self.trace.nodes if self.memories else ()):
-            views = [handle for handle in call.results if handle.view is call and handle.storage in self.memories]
-            stale.update(view for view in views if (self.memories[view.storage], view.storage.origin.family) in written)
+            views = [handle for handle in call.results if handle.view is call]
+            stale.update(view for view in views if view.storage.origin.family in written)
             changed = [*(view for view in views if view in view.storage.facts.reshaped), *call.written]
             if isinstance(call.op, OpOverload | HigherOrderOperator):
-                written.update(
-                    (self.memories.get(h.storage), h.storage.origin.family) for h in changed if h.family.versioned
-                )
+                written.update(handle.storage.origin.family for handle in changed if handle.family.versioned)
         return stale
 
     def history_rule(self, handle: Handle) -> Any:
