@@ -452,20 +452,22 @@ def test_a_backward_pass_inside_the_function_follows_a_transposed_base():
     torch.testing.assert_close(torchpure.capture(function, (x,))(x), function(x))
 
 
-def test_the_callers_hook_on_a_written_view_is_skipped_as_in_eager_or_declined():
+@pytest.mark.parametrize("subject", ["capture", "compile", "functionalize"])
+def test_a_write_skips_the_callers_hook_on_a_view(subject):
+    def function(x):
+        return (x * 3).sum() + x.mul_(2).sum()
+
     def hooked_view():
         leaf = torch.ones(2, 3, requires_grad=True)
-        view = (leaf * 1)[0]
-        view.register_hook(lambda gradient: gradient * 100)
-        return leaf, view
+        row = (leaf * 1)[0]
+        row.register_hook(lambda gradient: gradient * 100)
+        return leaf, row[1:]
 
-    program = torchpure.capture(lambda x: x.mul_(2) * 1, (hooked_view()[1],))
+    program = torchpure.capture(function, (hooked_view()[1],))
+    subjects = {"capture": program, "compile": program.compile(lambda module, _: module)}
     leaf, view = hooked_view()
-    program(view).sum().backward()
-    assert leaf.grad.tolist() == [[2, 2, 2], [0, 0, 0]]
-    with pytest.raises(torchpure.CaptureError, match="view with a hook"):
-        program.compile(lambda module, _: module)(view := hooked_view()[1])
-    assert view.tolist() == [1, 1, 1]
+    subjects.get(subject, torchpure.functionalize(function))(view).backward()
+    assert leaf.grad.tolist() == [[0, 302, 302], [0, 0, 0]]
 
 
 def test_a_writing_operator_keeps_a_derivative_that_its_author_gave_it():

@@ -171,6 +171,13 @@ HARD_CASES = {
         "return x0 * 1",
         dynamic=True,
     ),
+    "hook on a view that is then written": case(HISTORY, ["[1:]"], "hook(x0)", "t = x0 * 3", "return t, x0.mul_(2)"),
+    "hook on a view whose relative is written": case(
+        HISTORY, ["[2:]", "[:2]"], "hook(x0)", "t = x0 * 3", "x1.mul_(2)", "return t, x0 * 5"
+    ),
+    "piece of a window outside": case(
+        HISTORY, ["[:, 1]"], "t = x0.as_strided([2], [1])", "t.add_(1)", "u = t.chunk(2)[1]", NO_GRAD + "u.mul_(2)"
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 
@@ -235,6 +242,9 @@ LIVE_CASES = {
     "view older than a write to a relative": case(
         HISTORY, ["[1:]", "[:2]"], "t = x1[0]", "x0.add_(1)", BRANCH, "hook(x1)", "return t * 1"
     ),
+    "window outside, written after a branch": case(
+        HISTORY, ["[:, 1]"], "t = x0.as_strided([2], [1], 0)", BRANCH, "return t.mul_(2)"
+    ),
     "seed after a draw": case(POOL, [""], "t = torch.rand(2)", "torch.manual_seed(3)", "return t, torch.rand(2)"),
 }
 
@@ -246,7 +256,7 @@ def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
 
 
 DECLINED_CASES = {
-    "is a view with a hook": case(HISTORY, ["[1:]"], "hook(x0)", "x0.mul_(2)"),
+    "is a view with a hook": case(HISTORY, ["[1:]"], "x0.mul_(2)", "hook(x0)"),
     "after a write through another one": case(HISTORY, ["[1:]", ""], "x0.mul_(2)", "hook(x1)"),
     "writes windows that overlap each other": case(HISTORY, [""], "(x0 * 1).unfold(1, 2, 1).detach().add_(x0[0, 0])"),
     "A write meets a conjugate": case(

@@ -53,8 +53,8 @@ class Stages:
         lowering.run()
         return finish(lowering, self.recording.leaves)
 
-    def for_gradients(self, wanted: Sequence[bool]) -> Lowered:
-        return self._finish(GradientLowering(self.trace, self.accesses, wanted))
+    def for_gradients(self, wanted: Sequence[bool], views: Sequence[int] = ()) -> Lowered:
+        return self._finish(GradientLowering(self.trace, self.accesses, wanted, views))
 
     @cached_property
     def signature(self) -> Signature:

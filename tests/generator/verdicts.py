@@ -51,7 +51,7 @@ def known_difference(sample, eager_error, error):
         "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
         "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
         "two faults in one statement": eager_error is not None
-        and any(text in ours for text in ("single memory location", "a leaf Variable")),
+        and any(text in ours for text in ("single memory location", "a leaf Variable", "automatic differentiation")),
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
         "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
         "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,

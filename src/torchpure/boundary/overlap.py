@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchpure._torch import tensors
+from torchpure._torch import replay, tensors
+from torchpure._torch.dispatch import has_no_tracers
 from torchpure.boundary.concrete import Concrete
 from torchpure.errors import CaptureError, GuardError
 from torchpure.layout.windows import Window, may_overlap
@@ -37,9 +38,14 @@ def _with_history_around(tensor: torch.Tensor) -> torch.Tensor:
     return base if same_kind else tensor
 
 
-def _is_hooked_view(tensor: torch.Tensor) -> bool:
-    """After a write, eager's gradient skips such a hook. Asking for the history drops one that it skips already."""
-    return tensors.base_of(tensor) is not tensor and tensor.grad_fn is not None and bool(tensors.hooks_of(tensor)[0])
+def _is_view_with_history(tensor: torch.Tensor) -> bool:
+    return tensors.base_of(tensor) is not tensor and tensor.grad_fn is not None
+
+
+def from_bases(parts: Sequence[torch.Tensor], views: Sequence[int]) -> list[torch.Tensor]:
+    """Copies of these views, with the history that autograd gives a stale one."""
+    again = (replay.replay_view(parts[index], tensors.base_of(parts[index])) for index in views)
+    return [_copy(parts[index] if view is None else view) for index, view in zip(views, again)]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -181,16 +187,27 @@ class OverlapGuard:
             return window
         return Window(access.extent.layout, window.start + access.extent.start - access.handle.window.start)
 
-    def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Copies of the inputs whose version the write-back moves, so that a backward pass can save them."""
-        if not self.moving:
-            return list(parts)
-        storages = [storage_of(tensor)[:2] for tensor in parts]
+    def _moving(self, parts: Sequence[torch.Tensor]) -> list[int]:
+        """The inputs whose version the epilogue moves."""
+        storages = [storage_of(tensor)[:2] for tensor in parts] if self.moving else []
         moving = {storages[index] for index in self.moving}
-        for tensor, storage in zip(parts, storages):
-            if storage in moving and _is_hooked_view(tensor):
-                raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
-        return [_copy(tensor) if storage in moving else tensor for tensor, storage in zip(parts, storages)]
+        return [index for index, storage in enumerate(storages) if storage in moving]
+
+    def moving_views(self, parts: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        """Those of them that have a base's history. A tracer or transform cannot take them from it again."""
+        if not any(part.requires_grad for part in filter(tensors.is_view, parts)):
+            return ()
+        views = tuple(index for index in self._moving(parts) if _is_view_with_history(parts[index]))
+        if not views or has_no_tracers():
+            return views
+        if any(tensors.hooks_of(parts[index])[0] for index in views):
+            raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
+        return ()
+
+    def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """With copies of those whose version moves, so that a backward pass can save them."""
+        copies = {index: _copy(parts[index]) for index in self._moving(parts)}
+        return [copies.get(index, tensor) for index, tensor in enumerate(parts)]
 
     def check_inference(self, parts: Sequence[torch.Tensor]) -> None:
         """What eager would say to the first write."""

@@ -173,6 +173,7 @@ class LiveRecorder(Recorder):
             standin.handle, standin.computed = None, value
             self.settled.append(weakref.ref(standin))
         for twin in given:
+            twin.was_bypassed |= twin.handle in bypassed
             twin.handle, twin.computed = None, twins.originals[id(twin)]
         return results[: len(wanted)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchpure._torch.dispatch import is_under_transform, no_function_modes
-from torchpure.boundary.overlap import OverlapGuard
+from torchpure.boundary.overlap import OverlapGuard, from_bases
 from torchpure.errors import CaptureError
 from torchpure.ir.interpreter import as_function
 from torchpure.passes.pipeline import Passes
@@ -29,10 +29,12 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     differentiable = transformed or (torch.is_grad_enabled() and (any(flags) or trace.makes_leaves))
     if differentiable and trace.lost_gradient:
         raise CaptureError(f"This function has no gradient here, since {trace.lost_gradient}.")
-    lowering = GradientLowering(trace, accesses, flags) if differentiable else Lowering(trace, accesses)
+    overlap = OverlapGuard(accesses, ())
+    views = overlap.moving_views(parts) if differentiable else ()
+    lowering = GradientLowering(trace, accesses, flags, views) if differentiable else Lowering(trace, accesses)
     lowering.run()
-    lowered, overlap = finish(lowering, handles), OverlapGuard(accesses, ())
-    around = overlap.surroundings(parts)
+    lowered = finish(lowering, handles)
+    around = overlap.surroundings(parts) + from_bases(parts, views)
     inputs = overlap.protected(parts) if differentiable else parts
     graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
     outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)
@@ -52,4 +54,11 @@ def bypassed_handles(trace: Trace, handles: Sequence[Any]) -> set[Handle]:
                     used.add(step)
                     live.add(step.storage)
                     step = step.parent
-    return {handle for handle in used.intersection(handles) if not handle.is_base or handle.storage.facts.written}
+    written = {(h.storage.space, h.storage.address) for h in trace.inputs if h.storage.facts.written}
+    return {
+        handle
+        for handle in used.intersection([*handles, *trace.inputs])
+        if not handle.is_base
+        or handle.storage.facts.written
+        or (handle.storage.space, handle.storage.address) in written
+    }

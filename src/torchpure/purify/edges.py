@@ -60,10 +60,15 @@ class Edges:
     def show_in(self, memory: Memory) -> bool:
         if memory not in self._shown:
             noted = [member.storage.facts for member in memory.members]
-            self._shown[memory] = any(facts.hooked for facts in noted) or any(
-                window.parent is not None and not holds(window.parent.window, window.window, surely)
-                for facts in noted
-                for window in facts.windows
+            comes_twice = any(member in self.lowering.from_bases for member in memory.members)
+            self._shown[memory] = (
+                comes_twice
+                or any(facts.hooked for facts in noted)
+                or any(
+                    window.parent is not None and not holds(window.parent.window, window.window, surely)
+                    for facts in noted
+                    for window in facts.windows
+                )
             )
         return self._shown[memory]
 
@@ -93,6 +98,9 @@ class Edges:
                 return True
             view = view.parent
         return False
+
+    def is_untouched(self, handle: Handle) -> bool:
+        return not self._version(handle)
 
     def is_stale(self, view: Handle) -> bool:
         return self.taken.get(view, self._version(view)) != self._version(view)

@@ -218,9 +218,17 @@ class _Epilogue:
         self.flat_roots[origin] = flat
         return self.step(handover.window, flat, origin.layout.shape, origin.layout.strides, 0, like=origin)  # type: ignore[no-any-return]
 
+    def _target_of(self, handle: Handle) -> Value:
+        """Straight from the input where that can be, since autograd forbids a write to some views."""
+        origin, layout = handle.storage.origin, handle.layout
+        if handle is origin or handle.family is not origin.family or not _same_memory(origin, handle):
+            return self.replay(handle)
+        place = layout.shape, layout.strides, handle.offset - origin.offset
+        return self.step(handover.window, self.replayed[origin], *place, like=handle)  # type: ignore[no-any-return]
+
     def write_back(self, write: WriteBack) -> None:
         noted, layout = write.target.storage.facts, write.target.layout
-        target, value = self.replay(write.target), self.receive(write.output)
+        target, value = self._target_of(write.target), self.receive(write.output)
         for dim in layout.repeated_dims:
             once = Value(layout.without_repeats)
             target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))

@@ -31,9 +31,11 @@ class GradientLowering(Lowering):
     gradients = True
     on_copies: Any = staticmethod(run_on_copies)
 
-    def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool]) -> None:
-        """`wanted` says which inputs a gradient may flow to."""
+    def __init__(self, trace: Trace, accesses: list[Access], wanted: Sequence[bool], views: Sequence[int] = ()) -> None:
+        """`wanted` says which inputs a gradient may flow to. Those at `views` come a second time, from their bases."""
         super().__init__(trace, accesses)
+        self.from_bases = {trace.inputs[index]: Value(trace.inputs[index].layout) for index in views}
+        """After a write, a view's gradient no longer takes the way by which the caller made the view."""
         self.wanted = wanted
         self.arounds = {access.around for access in accesses if access.around}
         self.edges = Edges(self)
@@ -68,13 +70,16 @@ class GradientLowering(Lowering):
 
     def declare_inputs(self) -> None:
         super().declare_inputs()
+        for value in self.from_bases.values():
+            value.differentiable = True
+            self.graph.inputs.insert(len(self.graph.inputs) - len(self.trace.numbers), value)
         for around in (access.around for access in self.accesses if access.around and not self.portable):
             if any(member.storage.facts.written for member in self.memories[around.storage].members):
                 # The write-back moves its version, and a backward pass may have saved it.
                 self.values[around] = self.builder.call(aten.clone.default, self.values[around])
 
     def needs_memory(self, storage: Storage) -> bool:
-        return super().needs_memory(storage) or storage.facts.regraded
+        return super().needs_memory(storage) or storage.facts.regraded or storage.origin in self.from_bases
 
     def add_memory(self, members: list[Handle]) -> None:
         handles = [member for member in members if self.values[member].differentiable]
@@ -109,7 +114,8 @@ class GradientLowering(Lowering):
                 own = [member for member in memory.members if member.family is family]
                 for member in own:
                     self._check_dtype(memory, member, self.values[member])
-                values = {m: self.values[m] if m in own else self.detach(self.values[m]) for m in memory.members}
+                values = {m: self.from_bases.get(m, self.values[m]) for m in memory.members}
+                values = {m: value if m in own else self.detach(value) for m, value in values.items()}
                 memory.logs[family] = memory.first_log(self.builder, values, own)
                 memory.logs[family].flush()  # Elements outside the members have a history too, with no gradient.
         return next(iter(memory.logs.values()))
@@ -247,9 +253,14 @@ class GradientLowering(Lowering):
         if call.op.callback is None and any(facts.tracked_write for facts in noted):
             cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
             raise CaptureError(f"{located(cause, call.origin)}\nCall it on a clone.")
-        if not handle.storage.facts.hooked[handle] and any(facts.written or facts.reshaped for facts in noted):
+        is_exact = handle.storage.facts.hooked[handle] or (
+            handle in self.from_bases and self.edges.is_untouched(handle)
+        )
+        if not is_exact and any(facts.written or facts.reshaped for facts in noted):
             raise CaptureError(f"{located(HOOKED_VIEW, call.origin)}\n{HOOKED_VIEW_REMEDY}")
-        if handle.family in self.edges.bases and not handle.storage.facts.tracked_write:
+        others = [other.storage.facts for other in relatives if other.family is handle.family and other is not handle]
+        rewritten = any(facts.tracked_write and facts.first_write < self.position for facts in others)
+        if rewritten and not (handle.family in self.edges.bases and handle.storage.facts.tracked_write):
             cause = "The program hooks an argument after a write through another one. That gradient cannot be had."
             raise CaptureError(f"{located(cause, call.origin)}\nPass the base alone, and take the view inside.")
         return handle.family not in self.edges.bases

@@ -18,6 +18,7 @@ from torchpure._torch.dispatch import (
     vmap_randomness,
 )
 from torchpure.boundary.boundary import Boundary, Entry
+from torchpure.boundary.overlap import from_bases
 from torchpure.boundary.settings import without_users_modes
 from torchpure.emit.python import Function, to_python
 from torchpure.runtime.execution import Compiler, executable
@@ -38,12 +39,18 @@ class Runners:
 
     def run(self, entry: Entry) -> Any:
         wanted = entry.wanted
-        key = entry.apart if wanted is None else (wanted, entry.apart, is_under_transform() and _transforms())
+        key: Hashable = entry.apart
+        if wanted is not None:
+            key = wanted, entry.apart, is_under_transform() and _transforms(), self._moving_views(entry)
         if key not in self.built:
             with self.boundary.lock:
                 self.built[key] = self.built.get(key) or self._build(entry)
                 self.boundary.check_sizes_again(entry)
         return self.built[key](entry)
+
+    def _moving_views(self, entry: Entry) -> tuple[int, ...]:
+        overlap = self.boundary.overlap
+        return overlap.moving_views(entry.parts) if overlap.moving else ()
 
     def needs_gradients(self, entry: Entry) -> bool:
         if entry.wanted is None:
@@ -81,10 +88,16 @@ class Runners:
         may_replay = self.compiler is None and not is_under_transform()
         if may_replay and (replayed := replay_for_gradients(stages, entry.wanted)) is not None:
             return replayed
+        views, cut = self._moving_views(entry), len(entry.inputs) - len(stages.trace.numbers)
         with no_autocast():
-            lowered = stages.for_gradients(entry.wanted)
+            lowered = stages.for_gradients(entry.wanted, views)
             pure, epilogue = differentiable(stages, lowered.graph, self.compiler), to_python(lowered.epilogue)
-        return lambda *inputs: epilogue(*inputs, *pure(*protected(inputs[:count]), *inputs[count:]))
+
+        def run(*inputs: Any) -> Any:
+            parts, rest = inputs[:count], (*inputs[count:cut], *from_bases(inputs, views), *inputs[cut:])
+            return epilogue(*parts, *rest, *pure(*protected(parts), *rest))
+
+        return run
 
 
 def _transforms() -> Hashable:

@@ -66,10 +66,9 @@ def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compil
         return [leaf if isinstance(leaf, torch.Tensor) else symbol for leaf, symbol in pairs]
 
     located = with_original_lines(bind_symbols(graph, outer.shapes))
-    function, names = (
-        _Opaque(to_python(gather_saving_blocks(located))),
-        [given.name for given in outer.signature.inputs],
-    )
+    function, names = _Opaque(to_python(gather_saving_blocks(located))), [item.name for item in outer.signature.inputs]
+    cut = len(names) - len(outer.trace.numbers)
+    names[cut:cut] = [f"from_base_{index}" for index in range(len(example) - len(names))]
     arguments = Arguments(function, list(map(_unrelated, example)), {}, names, numbers=True)
     stages = outer.with_history(Tracer(function, arguments, declare, shapes=lambda: outer.shapes))
     tensor_count = sum(map(torch.is_tensor, example))
