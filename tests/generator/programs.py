@@ -186,7 +186,8 @@ class Writer:
             f".movedim({dim}, {other})",
             ".contiguous(memory_format=torch.channels_last)",
         ]
-        calls = [f"torch.view_as_real({name})", f"torch.view_as_complex({name})", f"F.dropout({name}, 0.5, False)"]
+        calls = [f"torch.view_as_real({name})", f"F.dropout({name}, 0.5, False)"]
+        calls += [f"torch.view_as_complex({name})"] * (tensor.data_ptr() % 16 == 0)  # Else eager's kernels may crash.
         calls += [f"torch._neg_view({name})"] * self.may_negate(name)
         return self.pick(*(name + text for text in unusual), *calls, *(self.strided(name, "") for _ in range(4)))
 

@@ -14,6 +14,7 @@ from torchpure.boundary.concrete import Concrete
 from torchpure.errors import CaptureError, GuardError
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
+from torchpure.ops.gradient_rules import is_hooked_view
 from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
@@ -57,8 +58,7 @@ class OverlapGuard:
     def __init__(self, accesses: list[Access], names: Sequence[str]) -> None:
         self.accesses, self.names = accesses, names
         self.written = [index for index, access in enumerate(accesses) if access.first_write >= 0]
-        self.moving = [i for i, a in enumerate(accesses) if a.first_write >= 0 or a.handle.storage.facts.reshaped]
-        """Inputs whose version moves."""
+        self.moving = [index for index, access in enumerate(accesses) if access.moves_version]
         self.merged = [(access.group, index) for index, access in enumerate(accesses) if access.group != index]
         self.placed = [
             index
@@ -198,11 +198,11 @@ class OverlapGuard:
         if not any(part.requires_grad for part in filter(tensors.is_view, parts)):
             return ()
         views = tuple(index for index in self._moving(parts) if _is_view_with_history(parts[index]))
-        if not views or has_no_tracers():
-            return views
-        if any(tensors.hooks_of(parts[index])[0] for index in views):
-            raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
-        return ()
+        can_take = has_no_tracers()
+        for view in (parts[index] for index in views):
+            if is_hooked_view(view) or (tensors.hooks_of(view)[0] and not can_take):
+                raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
+        return views if can_take else ()
 
     def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """With copies of those whose version moves, so that a backward pass can save them."""

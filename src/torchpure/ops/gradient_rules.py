@@ -85,9 +85,11 @@ def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
     if not carrier.requires_grad:
         return view
     result: Tensor = _GraftOnView.apply(view, carrier, True)  # type: ignore[no-untyped-call]
-    if result.requires_grad:
-        result.register_hook(lambda _: None)  # Tells a program that writes this memory.
     return result
+
+
+def is_hooked_view(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None and tensor.grad_fn.name().startswith(_GraftOnView.__name__)
 
 
 class _NoDerivative(torch.autograd.Function):

@@ -196,13 +196,15 @@ class Edges:
         for handle in call.results:
             if self.lowering.tells_views_apart(handle):
                 self._note_result(self.lowering.memories[handle.storage], handle)
+            elif isinstance(handle, Handle) and handle in handle.storage.facts.reshaped and handle.family.versioned:
+                self._move_version([handle.storage.origin])
 
     def _note_write(self, call: Call, memory: Memory, handle: Handle) -> None:
         self.writes[memory] += 1
         if not isinstance(call.op, OpOverload | HigherOrderOperator):
             self.versions[handle.family] += 1  # A rule gives one family another history.
         elif handle.family.versioned:
-            self._move_version(memory)
+            self._move_version(memory.members)
         if call.tracked and (not isinstance(call.op, OpOverload) or facts_of(call.op).builtin):
             if handle.family in self.hooked_bases:
                 self._rebase(memory, self.hooked_bases[handle.family])
@@ -221,7 +223,7 @@ class Edges:
         self.lowering.log_of(memory)
         edge = self._edge(memory, handle) if handle.family in memory.logs else None
         is_diverted = self.is_diverted(handle, by_windows=True)
-        self._move_version(memory)
+        self._move_version(memory.members)
         self.taken[handle] = version = self._version(handle)
         if edge is not None:
             self.views[handle] = edge._replace(version=version)
@@ -230,11 +232,11 @@ class Edges:
         if is_diverted:
             self.diverted[handle] = version
 
-    def _move_version(self, memory: Memory) -> None:
+    def _move_version(self, members: list[Handle]) -> None:
         """Inputs on one storage share a counter even as other families, after `detach` or a dtype view."""
-        storages = [member.storage for member in memory.members]
+        storages = [member.storage for member in members]
         others = (self.on_storage.get((storage.space, storage.address), ()) for storage in storages if storage.space)
-        self.versions.update({member.family for member in memory.members}.union(*others))
+        self.versions.update({member.family for member in members}.union(*others))
 
     def _rebase(self, memory: Memory, base: Handle) -> None:
         if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:

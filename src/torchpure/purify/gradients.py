@@ -253,10 +253,8 @@ class GradientLowering(Lowering):
         if call.op.callback is None and any(facts.tracked_write for facts in noted):
             cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
             raise CaptureError(f"{located(cause, call.origin)}\nCall it on a clone.")
-        is_exact = handle.storage.facts.hooked[handle] or (
-            handle in self.from_bases and self.edges.is_untouched(handle)
-        )
-        if not is_exact and any(facts.written or facts.reshaped for facts in noted):
+        may_write = handle in self.from_bases and self.edges.is_untouched(handle)
+        if not handle.storage.facts.hooked[handle] and any(f.reshaped or (f.written and not may_write) for f in noted):
             raise CaptureError(f"{located(HOOKED_VIEW, call.origin)}\n{HOOKED_VIEW_REMEDY}")
         others = [other.storage.facts for other in relatives if other.family is handle.family and other is not handle]
         rewritten = any(facts.tracked_write and facts.first_write < self.position for facts in others)

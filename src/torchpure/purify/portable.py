@@ -40,7 +40,7 @@ class PortableLowering(GradientLowering):
 
     def new_input(self, index: int, handle: Handle) -> Value:
         value = super().new_input(index, handle)
-        if handle in self.arounds and value.differentiable and any(a.first_write >= 0 for a in self.accesses):
+        if handle in self.arounds and value.differentiable and any(access.moves_version for access in self.accesses):
             self.doubtful.append(value)  # After a write its gradient goes to the input's base, which is out of reach.
         return value
 

@@ -34,6 +34,10 @@ class Access:
     def first_write(self) -> int:
         return self.handle.storage.facts.first_write
 
+    @property
+    def moves_version(self) -> bool:
+        return self.first_write >= 0 or bool(self.handle.storage.facts.reshaped)
+
     def matters_to(self, other: Access) -> bool:
         """Whether the result would change if this input's writes reached the other."""
         return self.first_write >= 0 and (other.first_write >= 0 or other.last_read >= self.first_write)

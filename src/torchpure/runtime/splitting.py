@@ -21,7 +21,7 @@ from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.unused_calls import remove_unused_calls
 from torchpure.runtime.assumptions import where_sizes_allow
 from torchpure.runtime.execution import Compiler, executable
-from torchpure.runtime.training import Training
+from torchpure.runtime.training import Training, accesses_for
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.original_lines import with_original_lines
@@ -115,7 +115,7 @@ def through_history(outer: Stages, compiler: Compiler | str | None) -> Callable[
     step = _TrainingStep(stages, compiler)
     if stages.shapes.has_symbols and not stages.trace.has_subclasses:
         step.rehearse()
-    boundary = Boundary(stages.recording, stages.accesses)
+    boundary = Boundary(stages.recording, accesses_for(stages.recording.backward))
 
     def run(given: Entry) -> Any:
         entry = boundary.enter(*boundary.arguments.split(given.values))

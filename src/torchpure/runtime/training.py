@@ -20,7 +20,7 @@ from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.ops.gradient_rules import overwritten_error
 from torchpure.passes.pipeline import Passes
-from torchpure.purify.sharing import accesses_of
+from torchpure.purify.sharing import Access, accesses_of
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.history import History
@@ -94,15 +94,22 @@ def _take_apart(history: History, tangents: Sequence[Any]) -> tuple[list[Any], l
     return structures, declared
 
 
+def accesses_for(history: History) -> list[Access]:
+    """Once a write changes an input's history, taking a view of another input counts as reading it."""
+    views = [handle for call in history.trace.nodes for handle in call.results if handle.view is call]
+    return accesses_of(history.trace, views if history.rewritten else ())
+
+
 def _check(history: History) -> None:
     if history.obstacle is not None:
         raise CaptureError(
             f"The program {history.obstacle}, and a forward and a backward graph cannot. Do that outside the function."
         )
-    views = [handle for call in history.trace.nodes for handle in call.results if handle.view is call]
-    accesses = accesses_of(history.trace, views) if history.rewritten else []
-    members = Counter(access.group for access in accesses)
-    if any(members[access.group] > 1 for access in accesses if access.handle in history.rewritten_handles):
+    accesses = accesses_for(history) if history.rewritten else []
+    # A hook on a view tells even inputs apart that have no element in common.
+    keys = [(a.handle.storage.space, a.handle.storage.address) if history.user_code else a.group for a in accesses]
+    members = Counter(keys)
+    if any(members[key] > 1 for key, access in zip(keys, accesses) if access.handle in history.rewritten_handles):
         raise CaptureError(
             "Two inputs share memory that the program writes, and a recorded backward pass would take them for "
             "unrelated tensors. Pass their base and take the views inside the function, or call it under no_grad."
