@@ -178,6 +178,9 @@ HARD_CASES = {
     "piece of a window outside": case(
         HISTORY, ["[:, 1]"], "t = x0.as_strided([2], [1])", "t.add_(1)", "u = t.chunk(2)[1]", NO_GRAD + "u.mul_(2)"
     ),
+    "hook on an expanded argument that is written": case(
+        HISTORY, ["[:1].expand(4, 3)"], "hook(x0)", "t = x0 * 2", NO_GRAD + "x0.fill_(7)", "return t"
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 

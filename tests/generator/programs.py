@@ -79,6 +79,12 @@ class Writer:
             return False
         return all((t.detach().abs() < 1e15).all() for t in tensors if type(t) is torch.Tensor and t.is_complex())
 
+    def sums_exactly(self):
+        """False once a write to their bits has made floats whose sum depends on its order."""
+        tensors = [self.names[name].detach() for name in self.tensors if type(self.names[name]) is torch.Tensor]
+        parts = [part for t in tensors if not _is_integer(t) for part in ((t.real, t.imag) if t.is_complex() else (t,))]
+        return all(((part == part.round()) & (part.abs() < 1e5)).all() for part in parts)
+
     def tensor(self):
         """Mostly a recent one, so that chains grow."""
         return self.pick(*(self.tensors[-3:] if self.chance(0.5) else self.tensors))
@@ -394,6 +400,8 @@ def generate(random, features):
     body = []
     for _ in range(random.randint(2, 14)):
         statement, new = writer.statement()
+        if not writer.rounds and re.search(r"sum|\bfold|spread|scaled", statement) and not writer.sums_exactly():
+            continue
         if writer.run(statement):
             body.append(statement)
             writer.tensors += [new] if new else []

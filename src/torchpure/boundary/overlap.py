@@ -12,9 +12,10 @@ from torchpure._torch import replay, tensors
 from torchpure._torch.dispatch import has_no_tracers
 from torchpure.boundary.concrete import Concrete
 from torchpure.errors import CaptureError, GuardError
+from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
-from torchpure.ops.gradient_rules import is_hooked_view
+from torchpure.ops.gradient_rules import graft, is_hooked_view
 from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
@@ -51,7 +52,10 @@ def from_bases(parts: Sequence[torch.Tensor], views: Sequence[int]) -> list[torc
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, which a compiler has been promised."""
-    return handover.with_strides(tensor.clone(), tensor.stride())
+    copy = handover.with_strides(tensor.clone(), tensor.stride())
+    # A hook on the tensor tells apart the gradients of elements that the copy holds once.
+    repeats = tensor.requires_grad and has_no_tracers() and Layout.of(tensor).overlaps_itself
+    return graft(copy, tensor) if repeats else copy
 
 
 class OverlapGuard:

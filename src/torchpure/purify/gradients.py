@@ -300,14 +300,20 @@ class GradientLowering(Lowering):
     def stale_views(self) -> set[Handle]:
         """Those that are older than a write."""
         stale = set(filter(self.edges.is_stale, self.edges.taken))
-        written: set[Family] = set()
+        written: set[object] = set()
         for call in reversed(self.trace.nodes if self.memories else ()):
             views = [handle for handle in call.results if handle.view is call]
-            stale.update(view for view in views if view.storage.origin.family in written)
+            # A piece of `split` is spoilt by being stale, so for that a write to a mere relative does not count.
+            stale.update(v for v in views if self._writers(v)[v.storage.facts.restricted] in written)
             changed = [*(view for view in views if view in view.storage.facts.reshaped), *call.written]
             if isinstance(call.op, OpOverload | HigherOrderOperator):
-                written.update(handle.storage.origin.family for handle in changed if handle.family.versioned)
+                written.update(key for handle in changed if handle.family.versioned for key in self._writers(handle))
         return stale
+
+    def _writers(self, handle: Handle) -> tuple[object, object]:
+        """What a write to the handle shares with any view of its base, and with those in the same memory."""
+        family = handle.storage.origin.family
+        return family, (family, self.memories.get(handle.storage, handle.storage))
 
     def history_rule(self, handle: Handle) -> Any:
         if self.edges.is_diverted(handle):

@@ -90,6 +90,8 @@ def _is_as_in_eager(call: Call, gradients: bool) -> bool:
         for facts in noted
     ):
         return False
+    if gradients and any(target.layout.has_sign and target.layout.overlaps_itself for target in call.written):
+        return False  # Eager's autograd saw one call, and the trace has a clone and a copy around it.
     # A call that writes lists only its new tensors, which must be all that it returns.
     return not (call.mutates and call.results) or len(call.results) == len(facts_of(call.op).returns) > 1
 
