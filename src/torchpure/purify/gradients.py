@@ -299,7 +299,8 @@ class GradientLowering(Lowering):
 
     def stale_views(self) -> set[Handle]:
         """Those that are older than a write."""
-        stale = set(filter(self.edges.is_stale, self.edges.taken))
+        watched = (view for view in self.edges.taken if view.storage.facts.windows or view.storage.facts.hooked)
+        stale = set(filter(self.edges.is_stale, watched))
         written: set[object] = set()
         for call in reversed(self.trace.nodes if self.memories else ()):
             views = [handle for handle in call.results if handle.view is call]
