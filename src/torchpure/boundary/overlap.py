@@ -16,7 +16,7 @@ from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
 from torchpure.ops.gradient_rules import graft, is_hooked_view
-from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY
+from torchpure.purify.hooks import HOOKED_VIEW, HOOKED_VIEW_REMEDY
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
@@ -233,7 +233,7 @@ class OverlapGuard:
                     )
         for first, second in self.relatives[len(self.merged) :]:
             one, other = (self.accesses[index].handle.storage for index in (first, second))
-            together = (one.space, one.address) == (other.space, other.address)
+            together = one.place == other.place
             if (storage_of(parts[first])[:2] == storage_of(parts[second])[:2]) != together:
                 expected = "in one storage" if together else "in two storages"
                 raise GuardError(f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}")

@@ -113,15 +113,15 @@ class LiveRecorder(Recorder):
             written = [facts.argument(name, args, kwargs) for name in facts.written_in(args, kwargs)]
             for tensor in items_in([written, args[:1] if facts.op is aten.as_strided.default else ()], StandIn):
                 self.temporaries.move(self.handle_of(tensor), writes=bool(written))
-        storages = (
-            [self.handle_of(t).storage for t in items_in([args, list(kwargs.values())], StandIn)]
-            if self.exposed
-            else []
-        )
+        shares = bool(self.exposed) and not (facts.view or self.open_bodies) and self._meets_exposed(args, kwargs)
         result = super().record(facts, args, kwargs)
-        if not (facts.view or self.open_bodies) and any((s.space, s.address) in self.exposed for s in storages):
+        if shares:
             self.compute(())  # An array may read or write that memory before the next call.
         return result
+
+    def _meets_exposed(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        operands = items_in([args, list(kwargs.values())], StandIn)
+        return any(self.handle_of(operand).storage.place in self.exposed for operand in operands)
 
     def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
         self.exposed.add(storage_of(tensor)[:2])
@@ -219,9 +219,8 @@ class LiveRecorder(Recorder):
             cause = f"{name} returns a nested or sparse tensor here."
             raise self.refusal(cause, "Use dense tensors, or make this call outside the function.")
         is_own_level = forward_mode_is_active() and not (self.transformed or transforms_are_active())
-        if (
-            is_own_level and is_differentiable(value.dtype) and not isinstance(call, OpOverload)
-        ):  # Else autograd saw it.
+        # Autograd has seen an operator's call, and gives the stand-in its tangent.
+        if is_own_level and is_differentiable(value.dtype) and not isinstance(call, OpOverload):
             cause = f"{name} needs values inside the function's own `dual_level`, and would lose their tangents."
             raise self.refusal(cause, "Use torch.func.jvp, or enter the level outside the function.")
 

@@ -54,11 +54,9 @@ def bypassed_handles(trace: Trace, handles: Sequence[Any]) -> set[Handle]:
                     used.add(step)
                     live.add(step.storage)
                     step = step.parent
-    written = {(h.storage.space, h.storage.address) for h in trace.inputs if h.storage.facts.written}
+    written = {h.storage.place for h in trace.inputs if h.storage.facts.written}
     return {
         handle
         for handle in used.intersection([*handles, *trace.inputs])
-        if not handle.is_base
-        or handle.storage.facts.written
-        or (handle.storage.space, handle.storage.address) in written
+        if not handle.is_base or handle.storage.facts.written or handle.storage.place in written
     }

@@ -1,7 +1,10 @@
 """Turns each marked block of a graph that is built for gradients into one call, which runs it as eager would."""
 
 from torchpure.ir.graph import Graph, Node, variables_in
-from torchpure.ops.gradient_rules import Saving, end_of_saving, is_rule
+from torchpure.ops import callbacks, gradient_rules
+from torchpure.ops.gradient_rules import Saving, end_of_saving
+
+_RULES = (gradient_rules.__name__, callbacks.__name__)
 
 
 def gather_saving_blocks(graph: Graph) -> Graph:
@@ -21,7 +24,7 @@ def gather_saving_blocks(graph: Graph) -> Graph:
             made = dict.fromkeys(result for inner in nodes for result in inner.results)
             inputs = list(dict.fromkeys(item for inner in nodes for item in inner.operands if item not in made))
             outputs = [result for result in made if last_use.get(result, -1) > position]
-            may_draw = any(inner.effect and not is_rule(inner.op) for inner in nodes)
+            may_draw = any(inner.effect and getattr(inner.op, "__module__", None) not in _RULES for inner in nodes)
             args = (Graph(inputs, nodes, outputs), may_draw, *inputs)
             blocks[-1].append(Node(start.op.run, args, {}, tuple(outputs), start.origin, may_draw))
     return Graph(graph.inputs, [node for block in blocks for node in block], graph.outputs, graph.constants)

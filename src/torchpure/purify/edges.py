@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from torchpure.purify.gradients import GradientLowering
 
 aten = torch.ops.aten
-HOOKED_VIEW = "An argument is a view with a hook, and the program writes its memory. That gradient cannot be had."
-HOOKED_VIEW_REMEDY = "Pass the base, and take the view inside."
 
 
 class Edge(NamedTuple):
@@ -54,7 +52,7 @@ class Edges:
         """For each of those that has a history: the value that its family's log descends from."""
         self.on_storage: dict[tuple[Hashable, Size], set[Family]] = {}
         for given in lowering.trace.inputs:
-            self.on_storage.setdefault((given.storage.space, given.storage.address), set()).add(given.family)
+            self.on_storage.setdefault(given.storage.place, set()).add(given.family)
         self._shown: dict[Memory, bool] = {}
 
     def show_in(self, memory: Memory) -> bool:
@@ -235,13 +233,34 @@ class Edges:
     def _move_version(self, members: list[Handle]) -> None:
         """Inputs on one storage share a counter even as other families, after `detach` or a dtype view."""
         storages = [member.storage for member in members]
-        others = (self.on_storage.get((storage.space, storage.address), ()) for storage in storages if storage.space)
+        others = (self.on_storage.get(storage.place, ()) for storage in storages if storage.space)
         self.versions.update({member.family for member in members}.union(*others))
 
     def _rebase(self, memory: Memory, base: Handle) -> None:
         if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:
             self.bases[base.family] = base, self._apart(self._from_log(memory, base))
             memory.logs[base.family] = self._through(memory, *self.bases[base.family])
+
+
+def stale_views(lowering: GradientLowering) -> set[Handle]:
+    """Those that are older than a write."""
+
+    def memory_of(handle: Handle) -> Hashable:
+        return handle.storage.origin.family, lowering.memories.get(handle.storage, handle.storage)
+
+    edges = lowering.edges
+    stale = {v for v in edges.taken if (v.storage.facts.windows or v.storage.facts.hooked) and edges.is_stale(v)}
+    written: set[Hashable] = set()
+    for call in reversed(lowering.trace.nodes if lowering.memories else ()):
+        views = [handle for handle in call.results if handle.view is call]
+        for view in views:
+            # A piece of `split` is spoilt by being stale, so for that a write to a mere relative does not count.
+            if (memory_of(view) if view.storage.facts.restricted else view.storage.origin.family) in written:
+                stale.add(view)
+        changed = [*(view for view in views if view in view.storage.facts.reshaped), *call.written]
+        for handle in changed if isinstance(call.op, OpOverload | HigherOrderOperator) else ():
+            written.update((memory_of(handle), handle.storage.origin.family) if handle.family.versioned else ())
+    return stale
 
 
 def _is_replayed_outside(view: Handle) -> bool:

@@ -7,15 +7,16 @@ from typing import Any, Self
 
 import torch
 
-from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure._torch.dispatch import forward_mode_is_active
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Node, Value, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
+from torchpure.ops.callbacks import Hook
 from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
-from torchpure.purify.edges import HOOKED_VIEW, HOOKED_VIEW_REMEDY, Edges
+from torchpure.purify.edges import Edges, stale_views
+from torchpure.purify.hooks import lower_hook
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.memory import Memory
@@ -236,36 +237,9 @@ class GradientLowering(Lowering):
         else:
             super().lower_view(call)
 
-    def _lower_hook(self, call: Call) -> None:
-        handle, closure = call.args[0], map_variables(call.args[1], self.read)
-        value, memory = self.read(handle), self.memories[handle.storage]
-        if handle is handle.storage.origin and handle.storage.space is not None and self._sees_callers_uses(call):
-            self.outside_hooks.append((call.op, handle, closure))
-            return
-        value = self.edges.for_hook(memory, handle) if handle.family in memory.logs else value
-        self.builder.append(call.op, (value, closure), {}, None, effect=True)
-
-    def _sees_callers_uses(self, call: Call) -> bool:
-        """Whether a hook on an input belongs on the caller's tensor. After a write, the new value stands for that."""
-        handle = call.args[0]
-        relatives = [other for other in self.trace.inputs if _address_of(other) == _address_of(handle)]
-        noted = [other.storage.facts for other in (*relatives, *self.memories[handle.storage].members)]
-        if call.op.callback is None and any(facts.tracked_write for facts in noted):
-            cause = "The program calls `retain_grad` on an argument that it writes, and that gradient cannot be had."
-            raise CaptureError(f"{located(cause, call.origin)}\nCall it on a clone.")
-        may_write = handle in self.from_bases and self.edges.is_untouched(handle)
-        if not handle.storage.facts.hooked[handle] and any(f.reshaped or (f.written and not may_write) for f in noted):
-            raise CaptureError(f"{located(HOOKED_VIEW, call.origin)}\n{HOOKED_VIEW_REMEDY}")
-        others = [other.storage.facts for other in relatives if other.family is handle.family and other is not handle]
-        rewritten = any(facts.tracked_write and facts.first_write < self.position for facts in others)
-        if rewritten and not (handle.family in self.edges.bases and handle.storage.facts.tracked_write):
-            cause = "The program hooks an argument after a write through another one. That gradient cannot be had."
-            raise CaptureError(f"{located(cause, call.origin)}\nPass the base alone, and take the view inside.")
-        return handle.family not in self.edges.bases
-
     def lower_rule(self, call: Call) -> None:
-        if isinstance(call.op, gradient_rules.Hook):
-            return self._lower_hook(call)
+        if isinstance(call.op, Hook):
+            return lower_hook(self, call)
         args = map_variables(call.args, self.read)
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
@@ -298,23 +272,7 @@ class GradientLowering(Lowering):
                 self.graph.nodes.append(Node(gradient_rules.as_base, (node.result,), {}, base, node.origin))
 
     def stale_views(self) -> set[Handle]:
-        """Those that are older than a write."""
-        watched = (view for view in self.edges.taken if view.storage.facts.windows or view.storage.facts.hooked)
-        stale = set(filter(self.edges.is_stale, watched))
-        written: set[object] = set()
-        for call in reversed(self.trace.nodes if self.memories else ()):
-            views = [handle for handle in call.results if handle.view is call]
-            # A piece of `split` is spoilt by being stale, so for that a write to a mere relative does not count.
-            stale.update(v for v in views if self._writers(v)[v.storage.facts.restricted] in written)
-            changed = [*(view for view in views if view in view.storage.facts.reshaped), *call.written]
-            if isinstance(call.op, OpOverload | HigherOrderOperator):
-                written.update(key for handle in changed if handle.family.versioned for key in self._writers(handle))
-        return stale
-
-    def _writers(self, handle: Handle) -> tuple[object, object]:
-        """What a write to the handle shares with any view of its base, and with those in the same memory."""
-        family = handle.storage.origin.family
-        return family, (family, self.memories.get(handle.storage, handle.storage))
+        return stale_views(self)
 
     def history_rule(self, handle: Handle) -> Any:
         if self.edges.is_diverted(handle):
@@ -322,10 +280,6 @@ class GradientLowering(Lowering):
         memory = self.memories.get(handle.storage)
         own_family = memory is not None and handle.family in memory.logs
         return gradient_rules.graft if own_family and handle.family is not handle.storage.origin.family else None
-
-
-def _address_of(handle: Handle) -> tuple[Any, Any]:
-    return handle.storage.space, handle.storage.address
 
 
 def _packed(value: Value) -> Any:

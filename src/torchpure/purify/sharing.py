@@ -77,7 +77,7 @@ def _find_surroundings(access: Access) -> None:
     stop: Size = -((storage.address - max(window.stop for window in windows)) // size)
     stop = stop if grown_from is None else min(stop, grown_from // size)
     layout = own.layout.reshaped([max(stop - first, 0)])
-    access.around = Handle.new(layout, first, Storage(storage.space, storage.address))
+    access.around = Handle.new(layout, first, Storage(*storage.place))
     access.around.family = own.family
 
 

@@ -15,7 +15,8 @@ from torchpure.emit.python import Function, to_python
 from torchpure.errors import CaptureError, GuardError
 from torchpure.ir.graph import Graph
 from torchpure.layout.layout import Layout
-from torchpure.ops.gradient_rules import CustomBackward, Hook, Saving, with_own_version
+from torchpure.ops.callbacks import CustomBackward, Hook
+from torchpure.ops.gradient_rules import Saving, with_own_version
 from torchpure.passes.saving import gather_saving_blocks
 from torchpure.passes.symbols import bind_symbols
 from torchpure.passes.unused_calls import remove_unused_calls

@@ -18,7 +18,7 @@ from torchpure._torch.dispatch import no_autocast
 from torchpure.emit.python import Function
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
-from torchpure.ops.gradient_rules import overwritten_error
+from torchpure.ops.callbacks import overwritten_error
 from torchpure.passes.pipeline import Passes
 from torchpure.purify.sharing import Access, accesses_of
 from torchpure.stages import Stages
@@ -107,7 +107,7 @@ def _check(history: History) -> None:
         )
     accesses = accesses_for(history) if history.rewritten else []
     # A hook on a view tells even inputs apart that have no element in common.
-    keys = [(a.handle.storage.space, a.handle.storage.address) if history.user_code else a.group for a in accesses]
+    keys = [a.handle.storage.place if history.user_code else a.group for a in accesses]
     members = Counter(keys)
     if any(members[key] > 1 for key, access in zip(keys, accesses) if access.handle in history.rewritten_handles):
         raise CaptureError(

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from torchpure._torch import patches
 from torchpure._torch.autograd import node_hooks
 from torchpure._torch.dispatch import no_function_modes
-from torchpure.ops.gradient_rules import CustomBackward
+from torchpure.ops.callbacks import CustomBackward
 from torchpure.tracing import aliases, gradient_events, saved_tensors
 from torchpure.tracing.standin import StandIn, wrappers_in
 from torchpure.tracing.trace import Handle, is_differentiable

@@ -10,7 +10,7 @@ import torch
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops import gradient_rules
-from torchpure.ops.gradient_rules import Callback, Overwritten
+from torchpure.ops.callbacks import Callback, Hook, Overwritten
 from torchpure.tracing import aliases
 from torchpure.tracing.snapshot import Snapshot
 from torchpure.tracing.standin import StandIn
@@ -60,7 +60,7 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
     recorder.trace.hooks_an_input |= hook is not None and id(tensor) in recorder.twins.originals
     if not isinstance(tensor, StandIn):
         return
-    rule = gradient_rules.Hook(None if hook is None else callback, removable)
+    rule = Hook(None if hook is None else callback, removable)
     handle = recorder.handle_of(tensor)
     recorder.add(rule, (handle, closure), {}).tracked = True
     if recorder.twins.first_handles.get(id(tensor), handle) is not handle:

@@ -264,7 +264,7 @@ def _must_unroll(facts: Facts, args: Any, kwargs: dict[str, Any], operands: list
         return False
 
     def memory_of(handle: Handle) -> Any:
-        return (handle.storage.space, handle.storage.address) if handle.storage.space else handle.storage
+        return handle.storage.place if handle.storage.space else handle.storage
 
     uses = Counter(map(memory_of, operands))
     written = variables_in([facts.argument(name, args, kwargs) for name in facts.written])

@@ -59,6 +59,11 @@ class Storage:
         self.capacity = capacity
         self.facts = _UNTOUCHED
 
+    @property
+    def place(self) -> tuple[Hashable, Size]:
+        """Equal for inputs that lie in one storage."""
+        return self.space, self.address
+
     def noting(self) -> StorageFacts:
         if self.facts is _UNTOUCHED:
             self.facts = StorageFacts()
