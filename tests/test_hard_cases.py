@@ -181,6 +181,19 @@ HARD_CASES = {
     "hook on an expanded argument that is written": case(
         HISTORY, ["[:1].expand(4, 3)"], "hook(x0)", "t = x0 * 2", NO_GRAD + "x0.fill_(7)", "return t"
     ),
+    "fused step with a gradient that was copied from a transpose": case(
+        "ramp(3, 3)", [""], "t = torch.empty(3, 3).copy_((x0 * 2).t())", "fused_sgd(x0, t, torch.ones(3, 3))"
+    ),
+    "empty result of channels-last memory": case(
+        "ramp(2, 4, 2, 2).contiguous(memory_format=torch.channels_last)", ["[:0]"], "torch.view_as_complex(x0 * 2)"
+    ),
+    "unused write that a small size skips": case(
+        POOL,
+        [""],
+        "t = x0.clone()[: x0.shape[0] // 2]",
+        "if t.numel(): t.index_fill_(0, torch.tensor([0]), 5)",
+        dynamic=True,
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 

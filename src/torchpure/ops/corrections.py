@@ -41,8 +41,10 @@ def _described(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[s
 
 
 def _strides_can_differ(args: Sequence[Any], result: Any) -> bool:
-    """Rules for pointwise operators agree with kernels where all operands are contiguous."""
-    return not all(Layout.of(tensor).contiguous for tensor in items_in([args, result], torch.Tensor))
+    """Rules for pointwise operators agree with kernels where all operands are contiguous, and have elements."""
+    return any(
+        layout.empty or not layout.contiguous for layout in map(Layout.of, items_in([args, result], torch.Tensor))
+    )
 
 
 def _instead_of(error: Exception, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:

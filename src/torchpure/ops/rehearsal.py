@@ -65,7 +65,7 @@ def _run(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], fill: Callab
     def scratch(value: Value) -> torch.Tensor:
         layout = value.layout
         if layout.empty:
-            return torch.empty(layout.shape, dtype=layout.dtype)
+            return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
         return layout.marked(fill(int(layout.span), layout.dtype).as_strided(layout.shape, layout.strides))
 
     return facts.op(*map_nest(args, Value, scratch), **map_nest(kwargs, Value, scratch))

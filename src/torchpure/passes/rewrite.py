@@ -63,11 +63,11 @@ def _sees_strides(node: Node) -> bool:
     if not isinstance(node.op, OpOverload):
         return bool(items_in(node.args, Graph))
     facts = facts_of(node.op)
-    return node.effect and facts.seeded and not facts.written
+    return not facts.written and ((node.effect and facts.seeded) or facts.name.startswith("_fused_"))
 
 
 def _still_contiguous(builder: Builder, old: Any, new: Any) -> Any:
-    """An operand that was contiguous stays so, since a body or a draw depends on that."""
+    """An operand that was contiguous stays so, since a body, a draw or a fused optimizer depends on that."""
     pairs = zip(variables_in(old), variables_in(new))
     changed = dict.fromkeys(
         value for before, value in pairs if before.layout.contiguous and not value.layout.contiguous

@@ -55,7 +55,9 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         value = lowering.operand(call, handle)
         if not any(is_differentiable(target.layout.dtype) for target in call.written):
             value = lowering.detach(value)  # Some twins refuse an integer result of an operand with a history.
-        return builder.with_strides(value, handle.layout) if facts.seeded else value
+        # A fused optimizer pairs its operands' elements by their order in memory.
+        sees_strides = facts.seeded or facts.name.startswith("_fused_")
+        return builder.with_strides(value, handle.layout) if sees_strides else value
 
     result = builder.call(twin.op, *map_variables(args, operand), **map_variables(kwargs, operand))
     _hand_over(lowering, call, variables_in([result]))

@@ -8,6 +8,8 @@ from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure._torch.higher_order import flex_attention
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import Value, variables_in
+from torchpure.ops.exceptions import INDEX_ARGUMENTS
+from torchpure.ops.facts import facts_of
 from torchpure.tracing.control.bodies import Body
 from torchpure.tracing.trace import Call, Handle, Trace
 
@@ -89,7 +91,7 @@ class _Walk:
             return
         args = (numbers[call.args[0]], self.key(call.args[1:])) if view else self.key(_own_arguments(call))
         number = self.number((call.op, args, self.key(list(call.kwargs.items())), call.effect and len(self.effects)))
-        self.effects += [number] if call.effect else []
+        self.effects += [number] if call.effect or _may_fail_at_some_size(call) else []
         for index, symbol in enumerate(call.bindings or ()):
             self.symbols[str(symbol)] = f"u{number}_{index}"
         for index, handle in enumerate(results):
@@ -97,6 +99,12 @@ class _Walk:
         for index, handle in enumerate(call.written):
             if handle.storage not in self.ignored:
                 self.versions[numbers[handle.storage.origin]] = self.number((number, "written", index))
+
+
+def _may_fail_at_some_size(call: Call) -> bool:
+    """A graph keeps a call that takes indices, even if nothing uses it."""
+    indexes = isinstance(call.op, OpOverload) and not facts_of(call.op).positions.keys().isdisjoint(INDEX_ARGUMENTS)
+    return indexes and not facts_of(call.op).view and any(operand.layout.symbolic for operand in call.operands)
 
 
 def _own_arguments(call: Call) -> Sequence[Any]:
