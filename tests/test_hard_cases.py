@@ -194,6 +194,9 @@ HARD_CASES = {
         "if t.numel(): t.index_fill_(0, torch.tensor([0]), 5)",
         dynamic=True,
     ),
+    "dropout of windows on an expansion": case(
+        POOL, ["[:, ::2]"], "return F.dropout(x0.expand(2, 4, 2).unfold(0, 2, 1))"
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 

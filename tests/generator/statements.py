@@ -11,7 +11,7 @@ from torchpure.layout.layout import Layout
 class Writer(ExpressionWriter):
     def write(self, name):
         operand, other = self.operand(name), self.tensor()
-        wrapped = self.features.subclasses or self.features.transformed
+        is_wrapped_view = self.features.gradients and self.features.subclasses and self.names[name]._is_view()
         if Layout.of(self.names[name]).overlaps_itself:
             self.faults.add("second_derivative")  # It counts an element as often as the target shows it.
         common = [
@@ -42,12 +42,8 @@ class Writer(ExpressionWriter):
                 if self.features.gradients
                 else [f"torch._foreach_add_([{name}, {other}], [{self.tensor()}.sum(), {other}])"]
             ),
-            # On a view of a subclass or of a transform's tensor, eager loses this write's gradient.
-            *(
-                []
-                if self.features.gradients and wrapped and self.names[name]._is_view()
-                else [f"torch._foreach_mul_([{name}], 2)"]
-            ),
+            # On a view of a subclass, or under a transform, eager loses this write's gradient for views.
+            *([] if is_wrapped_view or self.features.transformed else [f"torch._foreach_mul_([{name}], 2)"]),
             f"ScaleInPlace.apply({name})",
             *([] if self.features.subclasses else [f"fold({name}, {other})"]),
         ]

@@ -67,9 +67,12 @@ def _sees_strides(node: Node) -> bool:
 
 
 def _still_contiguous(builder: Builder, old: Any, new: Any) -> Any:
-    """An operand that was contiguous stays so, since a body, a draw or a fused optimizer depends on that."""
+    """A body, a draw or a fused optimizer relies on an operand that was contiguous, or whose copies were."""
     pairs = zip(variables_in(old), variables_in(new))
-    changed = dict.fromkeys(
-        value for before, value in pairs if before.layout.contiguous and not value.layout.contiguous
-    )
+    changed = {
+        value
+        for before, value in pairs
+        if value.layout is not before.layout and not value.layout.contiguous
+        if before.layout.contiguous or not before.layout.dense
+    }
     return map_variables(new, lambda value: builder.packed(value) if value in changed else value)
