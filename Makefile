@@ -26,9 +26,9 @@ test-slow: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps executorch==1.4.1 ruamel.yaml tabulate
 	$(BIN)/pytest -q -n 2 -m slow
 
-# 100,000 generated programs against eager, in two processes.
+# Over 100,000 generated programs against eager, in two processes.
 sweep: $(READY)
-	printf '0\n50000\n' | xargs -P 2 -I FIRST $(BIN)/python -m tests.generator 50000 --start FIRST
+	printf '0\n52000\n' | xargs -P 2 -I FIRST $(BIN)/python -m tests.generator 52000 --start FIRST
 
 # The newest torch is a download of several GB.
 test-newest: $(READY)
