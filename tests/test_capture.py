@@ -204,6 +204,35 @@ def test_one_tensor_passed_twice():
         program(x, x.clone())
 
 
+def is_same(first, second):
+    return first is second
+
+
+@pytest.mark.parametrize("shapes", [None, [{0: torch.export.Dim.DYNAMIC}] * 2])
+@pytest.mark.parametrize("same", [is_same, lambda a, b: id(a) == id(b)])
+def test_a_function_that_tells_two_arguments_apart_is_not_given_one_for_both(same, shapes):
+    x, y = ramp(2), ramp(2) * 3
+    program = torchpure.capture(lambda a, b: a + 1 if same(a, b) else b * 1, (x, y), dynamic_shapes=shapes)
+    assert program(x, x[:]).tolist() == [1, 2]
+    with pytest.raises(GuardError, match="compares identities"):
+        program(x, x)
+
+
+def test_a_function_that_tells_an_argument_from_its_state_is_not_given_that():
+    weight = ramp(2)
+    program = torchpure.capture(lambda x: x if x is weight else x + weight, (ramp(2),))
+    with pytest.raises(GuardError, match="compares identities"):
+        program(weight)
+
+
+def test_other_comparisons_of_identity_need_no_distinct_arguments():
+    x = ramp(2)
+    program = torchpure.capture(lambda a, b: a + b if a.dtype is b.dtype else a, (x, x * 3))
+    assert program(x, x).tolist() == [2, 4]
+    program = torchpure.capture(lambda a, b, c: a + 1 if a is b is c else b, (x, x, x))
+    assert program(x, x, x).tolist() == [2, 3]
+
+
 def test_numpy_arrays_that_overlap():
     def function(first, second):
         first.mul_(2)

@@ -132,6 +132,8 @@ def record(
     tracer = tracer_for(fn, args, kwargs, dynamic_shapes, decompositions, assume_branches)
     stages = Stages(tracer, tracer.record(), passes)
     given_fake_mode(stages.recording)
+    if stages.recording.state.compares_identities:
+        stages.recording.needs_distinct = tracer.notices_repeats(stages.recording)
     tensors = [*(given.tensor for given in stages.recording.inputs), *stages.recording.parts]
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if stages.needs_history and differentiable and not stages.trace.spent:

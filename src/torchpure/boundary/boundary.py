@@ -83,7 +83,7 @@ class Boundary:
         self.lock = threading.RLock()
         self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
         self._rebound = [position for position, handle in enumerate(handles) if handle in self.trace.rebound]
-        self._has_places = bool(recording.identical or self.overlap.placed or self._rebound)
+        self._has_places = bool(recording.identical or recording.needs_distinct or self.overlap.placed or self._rebound)
         self._follows_addresses = self._has_places or bool(self.overlap.written or self.overlap.relatives)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
@@ -199,17 +199,19 @@ class Boundary:
             if parts[first] is not parts[second]:
                 raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
         for position in self._rebound:
-            self._check_passed_once(parts, position)
+            self._check_passed_once(parts, position, "whose metadata the program changes")
+        if self.recording.needs_distinct and len(set(map(id, parts))) < len(parts):
+            for position in range(self.count):
+                self._check_passed_once(parts, position, "since the function compares identities")
         self.overlap.check_places(parts)
         return self.overlap.surroundings(parts)
 
-    def _check_passed_once(self, parts: list[torch.Tensor], position: int) -> None:
-        """A change of a tensor's metadata shows under each of its names."""
+    def _check_passed_once(self, parts: list[torch.Tensor], position: int, reason: str) -> None:
         same = [index for index, part in enumerate(parts) if part is parts[position]]
-        repeats = {index for pair in self.recording.identical if position in pair for index in pair} | {position}
-        if (other := next((index for index in same if index not in repeats), None)) is not None:
-            expected = f"a tensor other than {self.names[position]}, whose metadata the program changes"
-            raise mismatch(self.names[other], expected, "the same")
+        firsts = {second: first for first, second in self.recording.identical}
+        others = (index for index in same if firsts.get(index, index) != firsts.get(position, position))
+        if (other := next(others, None)) is not None:
+            raise mismatch(self.names[other], f"a tensor other than {self.names[position]}, {reason}", "the same")
 
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""

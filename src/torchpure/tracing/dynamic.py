@@ -142,6 +142,9 @@ class DynamicTracer(Tracer):
                 failures.append(error)
         raise failures[0]
 
+    def notices_repeats(self, recording: Recording) -> bool:
+        return True  # A run with one tensor for two would make their sizes equal.
+
     def _record_with(self, symbols: Symbols) -> Recording:
         fields = {name: getattr(self, name) for name in Tracer.__dataclass_fields__}
         tracer = replace(Tracer(**fields), declare_sizes=symbols.declare, shapes=lambda: symbols.shapes)

@@ -18,7 +18,7 @@ from torchpure.tracing.fingerprint import Fingerprints
 from torchpure.tracing.grad_mode import NeedsAutograd
 from torchpure.tracing.lazy_state import LazyState
 from torchpure.tracing.recorder import Recorder
-from torchpure.tracing.recording import Recording, Run
+from torchpure.tracing.recording import Input, Recording, Run
 from torchpure.tracing.session import keeping_switches, session
 
 
@@ -55,6 +55,22 @@ class Tracer:
         originals, prints = {id(alias): id(leaf) for alias, leaf in zip(apart, leaves)}, Fingerprints()
         same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
         return general if same and not general.trace.rebound else recording
+
+    def notices_repeats(self, recording: Recording) -> bool:
+        """Whether the function does something else when like inputs are one tensor, or might."""
+        alike: dict[Hashable, list[Input]] = {}
+        for given in recording.inputs:
+            alike.setdefault((given.tensor.dtype, given.tensor.device, given.tensor.shape), []).append(given)
+        groups = [group for group in alike.values() if len(group) > 1 and group[0].is_argument]
+        if not groups or any(not group[-2].is_argument for group in groups):
+            return bool(groups)  # An argument can be only one of several weights in a run.
+        merged = {id(given.tensor): group[-1].tensor for group in groups for given in group}
+        try:
+            repeated = self._settled([merged.get(id(leaf), leaf) for leaf in self.arguments.leaves])
+        except Exception:
+            return True
+        originals, prints = {key: id(tensor) for key, tensor in merged.items()}, Fingerprints()
+        return _fingerprint(prints, recording, originals) != _fingerprint(prints, repeated, originals)
 
     def _settled(self, leaves: Sequence[Any]) -> Recording:
         """A lazy initialisation changes Python state once, and a counter changes it on every call."""

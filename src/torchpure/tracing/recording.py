@@ -73,6 +73,8 @@ class Recording:
     returns_arguments: bool = False
     identical: list[tuple[int, int]] = field(default_factory=list)
     """Inputs of the trace that were one object, which the program may have noticed."""
+    needs_distinct: bool = False
+    """Whether the program would notice if an argument were also another input."""
     setup: list[Change] = field(default_factory=list)
     """A lazy initialisation, which the first call applies."""
     cleared_gradients: set[int] = field(default_factory=set)

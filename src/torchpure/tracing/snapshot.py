@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import sys
 import types
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure.ir.origin import is_library
+from torchpure.tracing import bytecode
 from torchpure.tracing.holders import (
     MISSING,
     AttributeHolder,
@@ -75,6 +75,7 @@ class Snapshot:
         self.streams: list[tuple[Stream, Any]] = []
         self.asks_for_grad_mode = False
         """Whether the user's code names `is_grad_enabled`, which no mode sees being called."""
+        self.compares_identities = False
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
@@ -173,7 +174,8 @@ class Snapshot:
         if function.__defaults__ or function.__kwdefaults__:
             self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
         self._add(Holder(function, function.__dict__, None, function.__name__))
-        names, global_names = _names_in(code)
+        names, global_names, compares_identities = bytecode.read(code)
+        self.compares_identities |= compares_identities
         self.asks_for_grad_mode |= "is_grad_enabled" in names
         scopes = {"": (function.__globals__, global_names)}
         for name in global_names:
@@ -241,15 +243,3 @@ _CLASS_RECORDS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", 
 def _is_users_class(kind: type) -> bool:
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return not is_library(filename) if filename else kind.__module__ not in sys.stdlib_module_names
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """Every global and attribute that the code names, and the globals alone."""
-    names = list(code.co_names)
-    global_names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME"))]
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
-            names, global_names = names + inner[0], global_names + inner[1]
-    return list(dict.fromkeys(names)), list(dict.fromkeys(global_names))

@@ -1,0 +1,31 @@
+"""What a function's code shows of the things that no mode sees it do."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from itertools import pairwise
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    names: list[str]
+    """Every global and attribute that the code names."""
+    global_names: list[str]
+    compares_identities: bool
+    """Whether it uses `id`, or `is` with something other than a constant."""
+
+
+@functools.lru_cache(maxsize=1024)
+def read(code: types.CodeType) -> Reading:
+    """Nested functions count too."""
+    steps, names = list(dis.get_instructions(code)), list(code.co_names)
+    global_names = [step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))]
+    compares = "id" in global_names or any(
+        step.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, step in pairwise(steps)
+    )
+    for inner in (read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)):
+        names, global_names = names + inner.names, global_names + inner.global_names
+        compares |= inner.compares_identities
+    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares)
