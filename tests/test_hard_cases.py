@@ -1,7 +1,11 @@
 """Short programs, in the generator's language, each of which takes a rule that few programs need."""
 
-import pytest
+from dataclasses import replace
 
+import pytest
+import torch
+
+import torchpure
 from tests.generator.programs import Features, Sample, source_of
 from tests.generator.transforms import TRANSFORMS
 from tests.generator.trials import run
@@ -18,7 +22,21 @@ def case(pool, windows, *lines, dynamic=False):
     return Sample(source_of([f"pool0 = {pool}"], given, lines), (4, 3), Features(True, dynamic=dynamic))
 
 
+LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "expanded leaf, read after a write": case(POOL, ["[:1].expand(4, 3)" + LEAF, ""], "x1.add_(1)", "return x0 * x1"),
+    "window of a leaf that overlaps itself": case(
+        POOL, [".unfold(1, 2, 1)" + LEAF], "return x0.as_strided([3], [1]) * 2"
+    ),
+    "stale view of an expanded leaf": case(
+        POOL, ["[:1].expand(4, 3)" + LEAF, "[1:]"], "t = x0[1:]", "x1.add_(1)", "return t, t * x1"
+    ),
+    "hooked expansion copied over its own memory": case(
+        f"{POOL}.requires_grad_()", [".view(-1)[:1].expand(12)", ".view(-1).detach()"], "hook(x0)", "x1.copy_(x0)"
+    ),
+    "saved around an input that is reshaped": case(
+        HISTORY, ["[1:, :1]"], "t = x0.as_strided([3], [2], 0)", "x0.squeeze_()", "return t * t"
+    ),
     "foreach on a view": case(HISTORY, ["[..., 1:]"], "torch._foreach_mul_([x0], 2)", "return x0 * 1"),
     "overlapping windows": case(HISTORY, [""], "x0.unfold(1, 2, 1).mul_(2)", "return x0 * 1"),
     "overlapping windows as an argument": case(HISTORY, [".unfold(1, 2, 1)"], "x0.mul_(2)", "return x0 * 1"),
@@ -223,6 +241,8 @@ TRANSFORMED_CASES = {
     "window of a tensor filled by columns": case(
         POOL, [""], "y = x0 * 2", "for i in range(3): y.t()[i] = y[:, i - 1] + 1", "return y, y.as_strided([2], [4], 0)"
     ),
+    "tangent for a detached element": case(POOL, ["[1, 1]"], "t = x0.detach()", "t[...] = x0[...]", "return t[...]"),
+    "write that leaves a constant gradient": case(POOL, [""], "x0.view(-1).zero_()"),
     "write through a mask": case(POOL, [""], "x0[x0 > 0] = 0"),
     "infinity times a constant": case(POOL, [""], "return (x0.detach() / 0) * x0.new_ones(()), x0 * x0.new_ones(())"),
     "custom Function": case(POOL, [""], "return Scale.apply(x0.add_(1))"),
@@ -291,3 +311,27 @@ DECLINED_CASES = {
 @pytest.mark.parametrize("words", DECLINED_CASES)
 def test_gradients_that_cannot_be_had_are_declined(words, subject):
     assert run(DECLINED_CASES[words], subject) == Verdict("declined", words)
+
+
+@pytest.mark.parametrize("subject", ["strideless", "functionalize"])
+def test_a_write_through_a_sign_is_declined_for_an_argument_that_gets_a_hook(subject):
+    sample = case(HISTORY, ["[1]"], "hook(x0)", "torch._neg_view(x0).add_(1)")
+    assert run(sample, subject) == Verdict("declined", "A write meets a conjugate")
+
+
+def test_a_write_through_a_sign_is_declined_for_an_argument_that_has_a_hook():
+    view = (torch.ones(2, 3, dtype=torch.complex64, requires_grad=True) * 1)[1]
+    view.register_hook(lambda gradient: gradient * 2)
+    with pytest.raises(torchpure.CaptureError, match="A write meets a conjugate"):
+        torchpure.functionalize(lambda tensor: tensor.conj().add_(1))(view)
+
+
+def test_export_declines_a_custom_function_that_dirties_a_subclass_argument():
+    sample = case(f"TwoTensor({POOL}, {POOL}).requires_grad_() * 1", [""], "ScaleInPlace.apply(x0)")
+    assert run(sample, "export") == Verdict("declined", "a subclass, by a write")
+
+
+@pytest.mark.parametrize("window", [".conj()", ".conj().imag"])
+def test_exported_buffers_that_share_memory_keep_their_signs(window):
+    sample = case(COMPLEX, ["", window], "x0.add_(1j)", "return x1 * 2")
+    assert run(replace(sample, features=Features()), "export of state") == SAME

@@ -97,6 +97,9 @@ class InputWriter:
             f"{pool}.view(-1)[1]",
             f"{pool}.view(-1).unfold(0, 3, 2)",
         ]
+        if self.features.gradients and not self.features.transformed:
+            exotic += [f"{self.pick(*plain, *exotic)}.detach().requires_grad_()"] * 2
+        exotic += [self.pick(f"{pool}.conj().imag", f"{pool}.real", f"torch._neg_view({pool})", f"{pool}.unbind()[1]")]
         restricted = self.features.subclasses or self.features.dynamic
         return self.pick(*plain, *unusual, *([] if restricted else exotic))
 

@@ -64,7 +64,10 @@ def second_derivative(function):
     def run(*pools):
         pools = [pool.clone().requires_grad_() for pool in pools]
         first = torch.autograd.grad(_loss(function)(*pools), pools, create_graph=True, materialize_grads=True)
-        return torch.autograd.grad(_loss(lambda: first)(), pools, materialize_grads=True)
+        loss = _loss(lambda: first)()
+        if not loss.requires_grad:  # The first derivative is a constant.
+            return [torch.zeros_like(pool) for pool in pools]
+        return torch.autograd.grad(loss, pools, materialize_grads=True)
 
     return run
 

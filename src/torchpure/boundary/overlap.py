@@ -16,6 +16,7 @@ from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import handover
 from torchpure.ops.gradient_rules import graft, is_hooked_view
+from torchpure.purify.edges import SIGNED_WRITE, SIGNED_WRITE_REMEDY
 from torchpure.purify.hooks import HOOKED_VIEW, HOOKED_VIEW_REMEDY
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
@@ -203,9 +204,12 @@ class OverlapGuard:
             return ()
         views = tuple(index for index in self._moving(parts) if _is_view_with_history(parts[index]))
         can_take = has_no_tracers()
-        for view in (parts[index] for index in views):
-            if is_hooked_view(view) or (tensors.hooks_of(view)[0] and not can_take):
+        for index in views:
+            has_hooks = bool(tensors.hooks_of(parts[index])[0])
+            if is_hooked_view(parts[index]) or (has_hooks and not can_take):
                 raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
+            if has_hooks and self.accesses[index].handle.storage.facts.signed_write:
+                raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")
         return views if can_take else ()
 
     def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind
 from torchpure._torch.dispatch import undisturbed
 from torchpure._torch.modules import is_persistent
 from torchpure.emit.exported_program import AttributeNames, Member
+from torchpure.layout.layout import Layout
 from torchpure.tracing.facades import without_own_class
 from torchpure.tracing.structure import Flattener
 from torchpure.tracing.subclasses import take_apart
@@ -70,11 +71,11 @@ class Members:
         owners = {_storage_of(member.tensor): member for member in reversed(written)}
         for member in self.listed if owners else ():
             tensor = member.tensor
-            is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_meta or tensor.is_conj())
+            is_plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_meta)
             if is_plain and owners.get(_storage_of(tensor), member).tensor is not tensor:
                 with undisturbed():
                     place = tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride()
-                    member.tensor = tensor.new_empty(0).set_(*place)
+                    member.tensor = Layout.of(tensor).marked(tensor.new_empty(0).set_(*place))
 
 
 def _storage_of(tensor: torch.Tensor) -> object:

@@ -18,7 +18,7 @@ from torchpure._torch.symbols import Size
 from torchpure.ir.graph import Value, items_in
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import facts_of
-from torchpure.ops.gradient_rules import once_each
+from torchpure.ops.gradient_rules import as_hooked_view, once_each
 
 _NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -82,6 +82,10 @@ def run_on_copies(
         return item
 
     copies += _copy_with_sharing(operands, decode(call["windows"]))
+    written = items_in([decode(call["arguments"].get(name)) for name in call["written"]], torch.Tensor)
+    for position, (copy, operand) in enumerate(zip(copies, operands)):
+        if copy.requires_grad and Layout.of(copy).overlaps_itself and not any(copy is item for item in written):
+            copies[position] = as_hooked_view(copy, operand)  # Each place of a repeated element has its own gradient.
     op = reduce(getattr, call["op"].split("."), torch.ops)
     facts = facts_of(op)
     named = {name: decode(item) for name, item in call["arguments"].items()}
@@ -91,7 +95,6 @@ def run_on_copies(
         result = facts.op(*args, **kwargs)
         results = result if len(facts.returns) > 1 else [result]
         fresh = [item for item, declared in zip(results, facts.returns) if declared.alias_info is None]
-    written = items_in([named.get(name) for name in call["written"]], torch.Tensor)
     return items_in(fresh, torch.Tensor) + [tensor.clone(memory_format=torch.contiguous_format) for tensor in written]
 
 

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from torchpure.purify.gradients import GradientLowering
 
 aten = torch.ops.aten
+SIGNED_WRITE = (
+    "A write meets a conjugate, negative or complex view with a hook, or with `as_strided` outside it. "
+    "That gradient cannot be had."
+)
+SIGNED_WRITE_REMEDY = "Use resolve_conj() or clone() first."
 
 
 class Edge(NamedTuple):
@@ -61,6 +66,7 @@ class Edges:
             comes_twice = any(member in self.lowering.from_bases for member in memory.members)
             self._shown[memory] = (
                 comes_twice
+                or any(map(self.is_repeating, memory.members))
                 or any(facts.hooked for facts in noted)
                 or any(
                     window.parent is not None and not holds(window.parent.window, window.window, surely)
@@ -69,6 +75,14 @@ class Edges:
                 )
             )
         return self._shown[memory]
+
+    def is_repeating(self, handle: Handle) -> bool:
+        """Whether the handle's input shows an element twice and may be a leaf, which has a gradient for each place."""
+        given = handle.storage.origin
+        if given.storage.space is None or not given.layout.overlaps_itself or given in self.lowering.from_bases:
+            return False
+        members = self.lowering.memories[given.storage].members
+        return not any(member.family is given.family and member.storage.facts.tracked_write for member in members)
 
     def _version(self, handle: Handle) -> int:
         return sum(self.versions[family] for family in {handle.family, handle.storage.origin.family})
@@ -113,8 +127,8 @@ class Edges:
         version, writes, given = self._version(handle), self.writes[memory], self.lowering.values
         missing, step = [], handle
         while step not in self.views or self.views[step].version != version:
-            if step in given and not version and step.family not in self.bases:
-                self.views[step] = Edge(given[step], 0, 0)
+            if step in given and (not version or self.is_repeating(step)) and step.family not in self.bases:
+                self.views[step] = Edge(given[step], version, 0)
                 break
             missing.append(step)
             if not self._follows_parent(step):
@@ -136,8 +150,8 @@ class Edges:
         builder, parent = self.lowering.builder, self.read(memory, handle.parent)
         if handle.view.op is not aten.as_strided.default:
             return derive(builder, memory.place_of(handle), {memory.place_of(handle.parent): parent})
-        if handle.storage.facts.hooked and handle.parent.layout.overlaps_itself and not self.lowering.portable:
-            parent = self.lowering.rule(gradient_rules.shared_evenly, parent, handle.parent.layout.strides)
+        if handle.parent.layout.overlaps_itself and (handle.storage.facts.hooked or self.is_repeating(handle)):
+            parent = self.lowering.shared_evenly(parent, handle.parent)
         return memory.read(self._through(memory, handle.parent, parent), handle)
 
     def _through(self, memory: Memory, handle: Handle, value: Value) -> Log:
@@ -174,10 +188,7 @@ class Edges:
         memory = self.lowering.memories[handle.storage]
         self.lowering.log_of(memory)
         if handle.family in memory.logs and (value := self._from_log(memory, handle)).differentiable:
-            cause = "A write meets a conjugate, negative or complex view with a hook, or with `as_strided` outside it."
-            self.lowering.give_up(
-                value, f"{cause} That gradient cannot be had.", "Use resolve_conj() or clone() first."
-            )
+            self.lowering.give_up(value, SIGNED_WRITE, SIGNED_WRITE_REMEDY)
 
     def _stale(self, handle: Handle) -> Handle:
         if handle.layout.empty:
@@ -249,7 +260,8 @@ def stale_views(lowering: GradientLowering) -> set[Handle]:
         return handle.storage.origin.family, lowering.memories.get(handle.storage, handle.storage)
 
     edges = lowering.edges
-    stale = {v for v in edges.taken if (v.storage.facts.windows or v.storage.facts.hooked) and edges.is_stale(v)}
+    watched = (v for v in edges.taken if v.storage.facts.windows or v.storage.facts.hooked or edges.is_repeating(v))
+    stale = set(filter(edges.is_stale, watched))
     written: set[Hashable] = set()
     for call in reversed(lowering.trace.nodes if lowering.memories else ()):
         views = [handle for handle in call.results if handle.view is call]

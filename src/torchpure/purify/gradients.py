@@ -39,6 +39,7 @@ class GradientLowering(Lowering):
         """After a write, a view's gradient no longer takes the way by which the caller made the view."""
         self.wanted = wanted
         self.arounds = {access.around for access in accesses if access.around}
+        self.moving = {access.handle.storage.place for access in accesses if access.moves_version}
         self.edges = Edges(self)
         self.bases: set[Value] = set()
         """Results that must be no views."""
@@ -74,12 +75,14 @@ class GradientLowering(Lowering):
         for value in self.from_bases.values():
             value.differentiable = True
             self.graph.inputs.insert(len(self.graph.inputs) - len(self.trace.numbers), value)
-        for around in (access.around for access in self.accesses if access.around and not self.portable):
-            if any(member.storage.facts.written for member in self.memories[around.storage].members):
-                # The write-back moves its version, and a backward pass may have saved it.
+        if self.moving and not self.portable:
+            # The epilogue may move their versions, and a backward pass may have saved them.
+            for around in filter(None, (access.around for access in self.accesses)):
                 self.values[around] = self.builder.call(aten.clone.default, self.values[around])
 
     def needs_memory(self, storage: Storage) -> bool:
+        if storage.space is not None and storage.origin.layout.overlaps_itself and storage.place in self.moving:
+            return True  # A stale view of it shares out each element's gradient.
         return super().needs_memory(storage) or storage.facts.regraded or storage.origin in self.from_bases
 
     def add_memory(self, members: list[Handle]) -> None:
@@ -117,6 +120,7 @@ class GradientLowering(Lowering):
                     self._check_dtype(memory, member, self.values[member])
                 values = {m: self.from_bases.get(m, self.values[m]) for m in memory.members}
                 values = {m: value if m in own else self.detach(value) for m, value in values.items()}
+                values |= {m: self.shared_evenly(values[m], m) for m in own if self.edges.is_repeating(m)}
                 memory.logs[family] = memory.first_log(self.builder, values, own)
                 memory.logs[family].flush()  # Elements outside the members have a history too, with no gradient.
         return next(iter(memory.logs.values()))
@@ -178,6 +182,10 @@ class GradientLowering(Lowering):
     def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
         value = self.builder.packed(value) if value.layout.overlaps_itself else value  # A tangent is copied into it.
         return self.rule(gradient_rules.graft, value, carrier, own_tangent)
+
+    def shared_evenly(self, value: Value, handle: Handle) -> Value:
+        """As `as_strided` shares an element's gradient among the places where the handle shows it."""
+        return self.rule(gradient_rules.shared_evenly, value, handle.layout.strides) if value.differentiable else value
 
     def operand(self, call: Call, handle: Handle) -> Value:
         value = self.read(handle)

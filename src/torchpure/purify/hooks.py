@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_variables
 from torchpure.ir.origin import located
+from torchpure.purify.edges import SIGNED_WRITE, SIGNED_WRITE_REMEDY
 from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def _check_argument(lowering: GradientLowering, call: Call, handle: Handle) -> N
     is_view, may_write = not storage.facts.hooked[handle], handle in lowering.from_bases and edges.is_untouched(handle)
     if is_view and any(facts.reshaped or (facts.written and not may_write) for facts in noted):
         raise refusal(HOOKED_VIEW, HOOKED_VIEW_REMEDY)
+    if is_view and any(facts.signed_write for facts in noted):
+        raise refusal(SIGNED_WRITE, SIGNED_WRITE_REMEDY)
     others = [other.storage.facts for other in relatives if other.family is handle.family and other is not handle]
     rewritten = any(facts.tracked_write and facts.first_write < lowering.position for facts in others)
     if rewritten and not (handle.family in edges.bases and storage.facts.tracked_write):

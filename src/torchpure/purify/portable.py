@@ -40,8 +40,10 @@ class PortableLowering(GradientLowering):
 
     def new_input(self, index: int, handle: Handle) -> Value:
         value = super().new_input(index, handle)
-        if handle in self.arounds and value.differentiable and any(access.moves_version for access in self.accesses):
+        if handle in self.arounds and value.differentiable and self.moving:
             self.doubtful.append(value)  # After a write its gradient goes to the input's base, which is out of reach.
+        if handle.layout.overlaps_itself and value.differentiable and handle.storage.place in self.moving:
+            self.doubtful.append(value)  # A write makes its views stale, and those share out a gradient.
         return value
 
     def needs_memory(self, storage: Storage) -> bool:
@@ -53,6 +55,10 @@ class PortableLowering(GradientLowering):
     def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
         self.doubtful.append(carrier)
         return self.detach(value)
+
+    def shared_evenly(self, value: Value, handle: Handle) -> Value:
+        self.doubtful += [value] if value.differentiable else []
+        return value
 
     def operand(self, call: Call, handle: Handle) -> Value:
         return self.read(handle) if call.tracked else self.detach(self.read(handle))

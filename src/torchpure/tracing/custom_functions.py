@@ -50,6 +50,9 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         inputs = [recorder.handle_of(item) if isinstance(item, StandIn) else None for item in args]
         if wrappers_in([*args, *outputs]):
             recorder.trace.has_subclasses = recorder.trace.desugared = True
+        for wrapper in wrappers_in(dirty) if tracked else ():
+            for handle in map(recorder.handle_of, gradient_events.parts_of(wrapper)):
+                _note_new_history(handle)
         start = start if recorder.trace is trace else 0  # `functionalize` has computed some values in between.
         if tracked and (any(inputs) or function is CheckpointFunction):
             made = {
@@ -59,6 +62,11 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         # Autograd would rewrite the history of a real tensor, where only its twin may change.
         context.dirty_tensors = tuple(tensor for tensor in dirty if any(tensor is item for item in given)) or None
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _note_new_history(handle: Handle) -> None:
+    """`mark_dirty` gives one to a tensor that was written where autograd did not look."""
+    handle.storage.noting().tracked_write |= handle.family is handle.storage.origin.family
 
 
 def _refuse_real_leaf(recorder: Recorder, function: Any) -> None:
@@ -122,7 +130,7 @@ def _attach(
             continue
         handle = recorder.handle_of(output)
         if id(output) in dirty:
-            handle.storage.noting().tracked_write |= handle.family is handle.storage.origin.family
+            _note_new_history(handle)
         elif handle.storage not in made or handle in targets:
             # It shares an argument's memory, and must not share that argument's history.
             with torch.inference_mode(output.is_inference()):

@@ -109,6 +109,20 @@ def _addbmm(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return recorder.redispatch(aten.copy_.default, target, result)
 
 
+def _new_tangent(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Zeros that lie in their storage as a primal does in its own, for each sample of a batch."""
+    tangent, primal = args
+    handle, batch = recorder.handle_of(primal), list(tangent.shape[: kwargs.get("self_num_batch_dims", 0)])
+    count = aliases.capacity_of(handle) // primal.dtype.itemsize
+
+    def zeros() -> torch.Tensor:
+        memory = aten.zeros.default([*batch, count], dtype=primal.dtype, device=primal.device)
+        strides = [*memory.stride()[:-1], *handle.layout.strides]
+        return memory.as_strided([*batch, *handle.layout.shape], strides, handle.offset)  # type: ignore[no-any-return]
+
+    return recorder.redispatch(zeros)
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -161,6 +175,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten._make_dual.default: _needs_autograd,
+    aten._new_zeros_with_same_feature_meta.default: _new_tangent,
     torch.ops.prim.device.default: _device,
     torch.ops.profiler._record_function_enter_new.default: _profiler_range,
     torch.ops.profiler._record_function_exit._RecordFunction: _profiler_range,

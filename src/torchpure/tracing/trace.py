@@ -99,6 +99,11 @@ class StorageFacts:
     borrowed: bool = False
     """Whether the memory is a NumPy array's, which a frozen program cannot write."""
 
+    @property
+    def signed_write(self) -> bool:
+        """Below autograd, a write through a conjugate or negative view is a clone, a write to that, and a copy back."""
+        return self.tracked_write and any(handle.layout.has_sign for handle in self.written)
+
 
 _UNTOUCHED = StorageFacts()
 
