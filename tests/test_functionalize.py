@@ -203,12 +203,13 @@ def test_gradients_switched_on_under_no_grad():
 
 
 def test_a_tangent_is_not_lost_where_values_are_needed():
-    def function(x):
+    def tangent(use, x):
         with forward_ad.dual_level():
-            return forward_ad.unpack_dual(forward_ad.make_dual(x * 3, x * 2) * 2).tangent
+            return forward_ad.unpack_dual(use(forward_ad.make_dual(x * 3, x * 2))).tangent
 
+    assert functionalize(tangent)(lambda dual: dual * 2, torch.ones(2)).tolist() == [4, 4]
     with pytest.raises(torchpure.CaptureError, match="would lose their tangents"):
-        functionalize(function)(torch.ones(2))
+        functionalize(tangent)(lambda dual: dual.share_memory_(), torch.ones(2))
 
 
 class Writes(TorchDispatchMode):

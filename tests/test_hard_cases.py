@@ -24,6 +24,28 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "view of a leaf that was given other memory": case(POOL + LEAF, [""], "x0.data = x0.data * 2", "return x0.t()"),
+    "history that begins in other memory": case(HISTORY, ["", ".detach()"], "x1.data = x1.data * 2", "x1.add_(x0)"),
+    "view given other memory": case(HISTORY, ["[1:]"], "x0.data = x0.data * 2", "return x0 * x0"),
+    "view of a leaf given other memory": case(POOL + LEAF, ["[1:]"], "x0.data = x0.data * 2", "return x0 * x0"),
+    "argument given its own transpose": case(
+        HISTORY.replace("m)", "n)"), [""], "x0.data = x0.data.t()", "return x0 * 2"
+    ),
+    "saved tensor given other memory": case(HISTORY, [""], "y = x0 * x0", "x0.data = x0.data.sign()", "return y"),
+    "argument transposed in other memory": case(HISTORY, [""], "x0.data = x0.data * 2", "x0.t_()", "return x0 * 1"),
+    "result of a new leaf alone": case(POOL, [""], "return (x0 * 2).requires_grad_() * x0"),
+    "set to a tensor at an offset": case(POOL, ["[1:]"], "return x0.new_empty(0).set_(x0, 1, (2,), (2,)).zero_()"),
+    "dequantize of floats": case(POOL, [""], "x0.dequantize()[0] = 1"),
+    "strides of draws": case(POOL, [".t()"], "return torch.poisson(x0.abs()), torch._standard_gamma(x0.abs() + 1)"),
+    "inference tensor saved for backward": case(
+        HISTORY, [""], "with torch.inference_mode(): y = x0 * 2", "return y * x0"
+    ),
+    "dual tensor times a number": case(
+        POOL,
+        [""],
+        "ad = torch.autograd.forward_ad",
+        "with ad.dual_level(): return ad.unpack_dual(ad.make_dual(x0 * 1, x0 * 2)[1].mul_(3) + 1).tangent * 1",
+    ),
     "expanded leaf, read after a write": case(POOL, ["[:1].expand(4, 3)" + LEAF, ""], "x1.add_(1)", "return x0 * x1"),
     "window of a leaf that overlaps itself": case(
         POOL, [".unfold(1, 2, 1)" + LEAF], "return x0.as_strided([3], [1]) * 2"
@@ -257,6 +279,9 @@ def test_hard_cases_match_eager_under_a_transform(name, transform):
 
 BRANCH = "if x0.sum() > -99: pass"
 LIVE_CASES = {
+    "view of a detached tensor with a history, written after a branch": case(
+        HISTORY, [""], "t = (x0 * 1).detach()", "t.add_(x0 * 2)", "v = t[0]", BRANCH, "v.mul_(3)", "return t * 1"
+    ),
     "write through .data after a branch": case(POOL, [""], "t = x0.data", BRANCH, "t.add_(1)"),
     "argument set to a temporary": case(POOL, [""], "t = x0 * 2", "x0.set_(t)", BRANCH, "t.add_(1)", "return x0 * 1"),
     "argument transposed before a branch": case(HISTORY, [""], "x0.t_()", BRANCH, "x0[2, 3] += 1"),
@@ -295,6 +320,7 @@ def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
 
 
 DECLINED_CASES = {
+    "a view other memory": case(HISTORY, ["[1:]"], "x0.data = x0.data * 2", "x0.mul_(2)"),
     "is a view with a hook": case(HISTORY, ["[1:]"], "x0.mul_(2)", "hook(x0)"),
     "after a write through another one": case(HISTORY, ["[1:]", ""], "x0.mul_(2)", "hook(x1)"),
     "writes windows that overlap each other": case(HISTORY, [""], "(x0 * 1).unfold(1, 2, 1).detach().add_(x0[0, 0])"),
@@ -335,3 +361,20 @@ def test_export_declines_a_custom_function_that_dirties_a_subclass_argument():
 def test_exported_buffers_that_share_memory_keep_their_signs(window):
     sample = case(COMPLEX, ["", window], "x0.add_(1j)", "return x1 * 2")
     assert run(replace(sample, features=Features()), "export of state") == SAME
+
+
+@pytest.mark.parametrize("subject", ["capture", "functionalize"])
+@pytest.mark.parametrize("line", ["x0.data = x0.data.double()", "x0.data = x0.data[1:]"])
+def test_a_leaf_that_data_gives_another_kind_gets_no_wrong_gradient(line, subject):
+    assert run(case(POOL + LEAF, [""], line, "return x0 * 2"), subject).kind == "declined"
+
+
+@pytest.mark.parametrize("subject", [torchpure.functionalize, lambda f: torchpure.capture(f, (torch.ones(2),))])
+def test_a_new_leaf_collects_the_gradient_of_its_view_and_of_other_results(subject):
+    def function(x):
+        leaf = (x * 2).requires_grad_()
+        return leaf, leaf[0], leaf * 3
+
+    leaf, view, product = subject(function)(torch.ones(2))
+    (view + product.sum()).backward()
+    assert leaf.grad.tolist() == [4, 3]

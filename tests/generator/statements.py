@@ -91,7 +91,12 @@ class Writer(ExpressionWriter):
             f"{name}.data = {other}",
             f"torch.neg({other}.clone(), out={name}.resize_(0))",
         ]
-        return self.pick(*reshaping, *([] if self.features.dynamic or self.features.gradients else moving))
+        if self.features.gradients:
+            # Eager would look for a view in its base's old memory, and still share a version with each relative.
+            tensor, others = self.names[name], [self.names[other] for other in self.tensors if other != name]
+            alone = not (tensor._is_view() or any(torch._C._is_alias_of(tensor, other) for other in others))
+            moving = [f"{name}.data = {name}.data * 2"] * 2 if alone and not self.features.transformed else []
+        return self.pick(*reshaping, *([] if self.features.dynamic else moving))
 
     def statement(self):
         name, new = self.tensor(), f"t{len(self.tensors)}"

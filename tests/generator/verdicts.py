@@ -26,6 +26,8 @@ REFUSALS = (
     "transposes a tensor in place under no_grad",
     "conjugate or negative bit",
     "a forward and a backward graph cannot",
+    "a view other memory",
+    "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"
 

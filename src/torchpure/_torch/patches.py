@@ -174,7 +174,15 @@ def _unannounced(original: Any, listener: Listener, /, *args: Any, **kwargs: Any
 
 
 def _set(listener: Listener, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    _BASE.set_(*listener.swap((tensor, *args)), **kwargs)
+    named = dict(zip(("source", "storage_offset", "size", "stride"), args)) | kwargs
+    source = named["source"] = listener.swap(named.get("source"))
+    if torch.is_tensor(source) and "storage_offset" in named and source.is_contiguous():
+        # C++ would take the storage itself, unseen.
+        named |= {
+            "source": source.untyped_storage(),
+            "storage_offset": named["storage_offset"] + source.storage_offset(),
+        }
+    _BASE.set_(listener.swap(tensor), **(named if args or kwargs else {}))
     return tensor
 
 

@@ -33,6 +33,7 @@ DOUBTFUL_LAYOUTS = frozenset(
         *("huber_loss_backward", "mse_loss_backward", "smooth_l1_loss_backward"),
         *("_log_softmax_backward_data", "_softmax_backward_data", "glu_backward", "log_sigmoid_forward"),
         *("_embedding_bag_forward_only", "channel_shuffle", "index_fill", "max_pool1d", "max_unpool2d", "normal"),
+        *("native_channel_shuffle", "roll", "isin", "poisson", "_standard_gamma", "_weight_norm_interface"),
     }
 )
 

@@ -141,6 +141,11 @@ def with_gradients_of(values: list[Tensor], carriers: list[Tensor]) -> list[Tens
     return [graft(value, carrier) for value, carrier in zip(values, carriers)]
 
 
+def replace_data(tensors: Sequence[Tensor], data: Tensor) -> None:
+    for tensor in () if transforms_are_active() else tensors:
+        tensor.data = data.detach()
+
+
 def as_leaves(values: list[Tensor]) -> list[Tensor]:
     return values if transforms_are_active() else [value.detach().requires_grad_() for value in values]
 

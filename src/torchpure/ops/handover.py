@@ -9,6 +9,7 @@ from torch import Tensor
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import is_batched
 from torchpure._torch.symbols import Size
+from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout, inverse_permutation
 
 
@@ -84,9 +85,24 @@ def restride(tensor: Tensor, shape: Sequence[Size], strides: Sequence[Size], shi
     change_metadata(Tensor.as_strided_, tensor, shape, strides, tensor.storage_offset() + shift)
 
 
-def rehome(tensor: Tensor, memory: Tensor) -> None:
-    """Gives the tensor other memory. It takes that memory's history too, unless it is a leaf."""
-    if memory.requires_grad and not tensor.is_leaf and torch.is_grad_enabled() and tensor.shape == memory.shape:
-        tensor.data = tensor.detach().clone()
+def rehome(tensor: Tensor, memory: Tensor, with_history: bool) -> None:
+    """Gives the tensor other memory."""
+    if with_history and memory.requires_grad and _takes_history(tensor):
+        if tensor.shape != memory.shape:
+            tensor.detach_()
+        tensor.data = memory.detach().clone()
         tensor.copy_(memory)
     tensor.data = memory.detach()
+
+
+def _takes_history(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and not (tensor.is_leaf and tensor.requires_grad)
+
+
+def check_rehoming(tensor: Tensor) -> None:
+    """Autograd would put the new history on a view's base, which is in the old memory."""
+    if _takes_history(tensor) and tensors.base_of(tensor) is not tensor:
+        raise CaptureError(
+            "The program gives an argument that is a view other memory, and changes its history there. "
+            "That gradient cannot be had. Pass a clone."
+        )

@@ -104,6 +104,11 @@ class _Epilogue:
         self.returned: dict[Handle, Value] = {}
         self.flat_roots: dict[Handle, Value] = {}
         self.stale = lowering.stale_views()
+        replaced = {handle.family for handle in self.trace.successors.values()}
+        self.moves = {
+            old: new for old, new in self.trace.rebound.items() if new.family in replaced or not _same_memory(old, new)
+        }
+        """The inputs that get their last window as by `.data =`."""
         self.writes = self.outputs.add_writes()
         self.position_of: dict[Handle, int] = {}
         self.result_outputs = [self._add_output(item) for item in results]
@@ -161,10 +166,14 @@ class _Epilogue:
         storage = handle.storage
         natural = handle.layout.dense or storage not in self.lowering.memories
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
+            rule, noted = self.lowering.history_rule(handle), storage.facts
+            if rule is not None and not (noted.windows or noted.hooked) and (base := handle.family_base) is not handle:
+                self.result(base)  # A later write through one of its views must reach the history of the others.
+                return self._replay_into(self.returned, handle)
             value = self.replay(handle)
-            if (rule := self.lowering.history_rule(handle)) is not None:
-                if handle.family.leaf and handle.family is not storage.origin.family:
-                    return self.step(torch.Tensor.requires_grad_, value, like=handle)  # type: ignore[no-any-return]
+            if rule is not None:
+                if handle in self.lowering.leaves and handle.family is not storage.origin.family:
+                    return self._as_leaf(handle, value)
                 return self.step(rule, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
             return value
         self.replayed[handle] = self._fresh(handle)
@@ -172,28 +181,36 @@ class _Epilogue:
 
     def _fresh(self, handle: Handle) -> Value:
         value = self.laid_out(self.value_of(handle), handle)
-        if (leaf := self.lowering.leaves.get(handle)) is not None and handle.storage.facts.written:
-            return self.step(gradient_rules.with_data, self.receive(self.outputs.add(leaf)), value, like=handle)  # type: ignore[no-any-return]
-        return value
+        return (
+            self._as_leaf(handle, value) if handle in self.lowering.leaves and handle.storage.facts.written else value
+        )
+
+    def _as_leaf(self, handle: Handle, value: Value) -> Value:
+        """The graph's own leaf, which collects the gradient of the other results, on this value's memory."""
+        leaf = self.receive(self.outputs.add(self.lowering.leaves[handle]))
+        return self.step(gradient_rules.with_data, leaf, value, like=handle)  # type: ignore[no-any-return]
 
     def replay(self, handle: Handle) -> Value:
         """Takes the handle's views again, from the caller's input or from a new tensor's whole memory."""
+        return self._replay_into(self.replayed, handle)
+
+    def _replay_into(self, known: dict[Handle, Value], handle: Handle) -> Value:
         missing, step = [], handle
-        while step not in self.replayed:
+        while step not in known:
             if step.parent is None:
-                self.replayed[step] = self._whole(step)
+                known[step] = self._whole(step)
                 break
             missing.append(step)
             step = step.parent
         for step in reversed(missing):
             call, parent = step.view, step.parent
             assert call is not None and parent is not None
-            op, args = call.op, (self.replayed[parent], *call.args[1:])
+            op, args = call.op, (known[parent], *call.args[1:])
             if op in (aten.as_strided.default, aten._reshape_alias.default):
                 origin = step.storage.origin
                 if step in self.stale and origin.family is parent.family and _same_memory(origin, parent):
                     parent = origin  # After a write, autograd takes a view's gradient straight to its base.
-                source = self.flat_roots.get(parent, self.replayed[parent])
+                source = self.flat_roots.get(parent, known[parent])
                 op, args = (
                     handover.window,
                     (source, step.layout.shape, step.layout.strides, step.offset - parent.offset),
@@ -204,8 +221,8 @@ class _Epilogue:
                 op = handover.data_of
             if step.family is not parent.family and not step.family.detached and self.lowering.gradients:
                 op, args = handover.untracked, (op, *args)
-            bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), self.replayed)
-        return self.replayed[handle]
+            bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), known)
+        return known[handle]
 
     def _whole(self, origin: Handle) -> Value:
         memory = self.lowering.memories.get(origin.storage)
@@ -246,7 +263,7 @@ class _Epilogue:
         for old, given in zip(self.trace.inputs, self.given):
             if any(new.family.versioned for new in old.storage.facts.reshaped):
                 self.step(gradient_rules.expire, [given])
-            if (new := self.trace.rebound.get(old)) is not None and _same_memory(old, new):
+            if (new := self.trace.rebound.get(old)) is not None and old not in self.moves:
                 self.returned[old], self.replayed[old] = given, self.step(torch.Tensor.view_as, given, given, like=old)
                 self.reshape_in_place(given, old, new)
 
@@ -261,7 +278,19 @@ class _Epilogue:
         for op, *args in reversed(calls) if step is old else ():
             self.step(handover.change_metadata, op, given, *args)
 
+    def changes_history(self, old: Handle) -> bool:
+        """Whether more has happened to an input that moves than `.data =`, which leaves its history alone."""
+        step = old
+        while step in self.trace.successors:
+            step = self.trace.successors[step]
+            if any(handle.family is step.family for handle in step.storage.facts.written):
+                return True
+        return step is not self.moves[old]
+
     def build(self, results: Sequence[Any]) -> Lowered:
+        for old, new in self.moves.items() if self.lowering.gradients else ():
+            if self.changes_history(old) and self.lowering.read(new).differentiable:
+                self.step(handover.check_rehoming, self.replayed[old])
         for handle, given in zip(self.trace.inputs, self.given):
             if handle.storage.facts.grown_from is not None:
                 self.step(handover.grow, given, handle.storage.capacity)
@@ -283,10 +312,9 @@ class _Epilogue:
             self.result(item) if isinstance(item, Handle) else self.receive(position)
             for item, position in zip(results, self.result_outputs)
         ]
-        moves = [(old, new) for old, new in self.trace.rebound.items() if not _same_memory(old, new)]
-        memories = [self.step(aten.alias.default, self.result(new), like=new) for _, new in moves]
-        for (old, _), memory in zip(moves, memories):
-            self.step(handover.rehome, self.replayed[old], memory)
+        memories = [self.step(aten.alias.default, self.result(new), like=new) for new in self.moves.values()]
+        for old, memory in zip(self.moves, memories):
+            self.step(handover.rehome, self.replayed[old], memory, self.changes_history(old))
         if self.trace.makes_leaves and not self.lowering.gradients:
             for call in self.trace.nodes:
                 if call.op is gradient_rules.require_gradients:

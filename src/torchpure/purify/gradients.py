@@ -47,10 +47,12 @@ class GradientLowering(Lowering):
         """Whether forward mode sees the present call."""
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
+        self.may_be_saved: dict[Handle, list[Value]] = {}
+        """What calls were given for a tensor that `.data =` changes later. Eager's backward pass sees that change."""
 
     def for_body(self) -> Self:
         inner = super().for_body()
-        inner.doomed, inner.edges = [], Edges(inner)
+        inner.doomed, inner.may_be_saved, inner.edges = [], {}, Edges(inner)
         return inner
 
     def lower(self, call: Call) -> None:
@@ -99,9 +101,7 @@ class GradientLowering(Lowering):
 
     def _check_overlap(self, target: Handle, value: Value) -> None:
         """Eager's gradient for a write to elements that repeat follows no rule but that for a plain view."""
-        base = target
-        while base.parent is not None and base.parent.family is base.family:
-            base = base.parent
+        base = target.family_base
         is_own_base = base.storage.space is None or base.parent is not None
         if (is_own_base and base.layout.overlaps_itself) or (target.layout.has_sign and target.layout.overlaps_itself):
             cause = "The program writes windows that overlap each other, and eager's gradient for that cannot be had."
@@ -192,10 +192,15 @@ class GradientLowering(Lowering):
         if not call.tracked:
             return self.without_gradient(value) if call.tangents else self.detach(value)
         is_view = bool(call.results) and call.results[0].view is call
-        if is_view or handle in call.written or not self._overwritten(handle, self.position):
+        overwritten, replaced = self._overwritten(handle, self.position), handle in self.trace.successors
+        if is_view or handle in call.written or not (overwritten or replaced):
             return value
-        self.doomed.append(self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable))
-        return self.doomed[-1]
+        value = self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable)
+        if overwritten:
+            self.doomed.append(value)
+        if replaced:
+            self.may_be_saved.setdefault(handle, []).append(value)
+        return value
 
     def _overwritten(self, handle: Handle, since: int) -> bool:
         memory = self.memories.get(handle.storage) if isinstance(handle, Handle) else None
@@ -259,6 +264,16 @@ class GradientLowering(Lowering):
             self._regrade(handle, value)
             if call.op is gradient_rules.as_leaves:
                 self.leaves[handle] = value
+        if call.op is gradient_rules.with_gradients_of:
+            self._succeed(call.args[1][0], call.written[0], args[0][0])
+
+    def _succeed(self, old: Handle, new: Handle, data: Value) -> None:
+        """After `.data =`, the two handles are one tensor."""
+        if old in self.leaves:
+            self.leaves[new] = self.leaves[old]
+        if saved := self.may_be_saved.pop(old, None):
+            self.may_be_saved[new] = saved
+            self.builder.append(gradient_rules.replace_data, (list(saved), data), {}, None, effect=True)
 
     def _regrade(self, handle: Handle, value: Value) -> None:
         """Only the handle's own family sees the new history, and no value changes."""

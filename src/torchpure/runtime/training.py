@@ -47,7 +47,8 @@ class Training:
         step = _Step(self, [inputs[position] for position in self.history.rewritten], parts, forward)
         targets = [inputs[position] for position in self.history.targets]
         targets += [parts[position] for position in self.history.inner_targets]
-        outputs = _Joint.apply(step, *targets)  # type: ignore[no-untyped-call]
+        # Results may descend from a leaf that the program has made, and from no input.
+        outputs = _Joint.apply(step, *(targets or [torch.empty(0, requires_grad=True)]))  # type: ignore[no-untyped-call]
         for tensor, token in zip(step.rewritten, outputs[len(outputs) - len(step.rewritten) :]):
             version = tensors.version_of(tensor)
             _Rewritten.apply(tensor, token)  # type: ignore[no-untyped-call]
@@ -65,6 +66,8 @@ class Training:
             _record(history, *([layout.on_meta_device() for layout in layouts] for layouts in (like, kept)))
 
     def backward(self, tangents: Sequence[Any], step: _Step, saved: Sequence[torch.Tensor]) -> Any:
+        if not (self.history.targets or self.history.inner_targets):
+            return [None]
         tangents = [t if t is None or is_wrapper(type(t)) else t.resolve_conj().contiguous() for t in tangents]
         key: Hashable = tuple(tangent is None for tangent in tangents)
         parts = [tangent for tangent in tangents if tangent is not None]

@@ -120,7 +120,10 @@ def set_data(recorder: Recorder, tensor: StandIn, data: StandIn) -> None:
     new = aliases.detached(recorder, recorder.handle_of(data))
     new.family.requires_grad, new.family.leaf = old.family.requires_grad, old.family.leaf
     recorder.rebind(tensor, new)
+    recorder.trace.successors[old] = new
     if new.layout.has_shape_of(old.layout) and new.layout.dtype == old.layout.dtype:
         regrade(recorder, gradient_rules.with_gradients_of, [new], [old])
-    elif old.family.requires_grad:
+    elif old.family.requires_grad or tensor.requires_grad:
         recorder.trace.lost_gradient = "`.data =` changes the shape or dtype of a tensor that requires a gradient"
+    else:
+        recorder.trace.reads_requires_grad = True

@@ -111,9 +111,23 @@ def _obstacle(trace: Trace, inputs: list[Lifted], results: list[torch.Tensor]) -
         "calls `retain_grad` on a result or an input": any(
             tensor.retains_grad for tensor in (*results, *(given.twin for given in inputs))
         ),
+        "gives an input that requires a gradient another shape or dtype through `.data =`": any(
+            given.tensor.requires_grad and _changes_kind(trace, handle) for given in inputs for handle in given.handles
+        ),
         "returns a new leaf that requires a gradient": any(result.is_leaf for result in results),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def _changes_kind(trace: Trace, handle: Handle) -> bool:
+    new = trace.successors.get(handle)
+    if new is None:
+        return False
+    return (
+        new.layout.dtype != handle.layout.dtype
+        or not new.layout.has_shape_of(handle.layout)
+        or _changes_kind(trace, new)
+    )
 
 
 def keep_history(run: Run) -> None:

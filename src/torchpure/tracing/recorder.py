@@ -14,6 +14,7 @@ from torchpure._torch import OpOverload, patches
 from torchpure._torch.dispatch import DispatchMode, inside_composite, undisturbed
 from torchpure._torch.fakes import fake_mode_is_active
 from torchpure._torch.operators import backend_settings, has_autocast_rule
+from torchpure._torch.tensors import is_inference
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, bind, map_nest, map_variables
 from torchpure.ir.origin import Origin, located
@@ -74,6 +75,7 @@ class Recorder(DispatchMode):
         """For a constant that was made from a NumPy array: the array's memory, and what that held."""
         self.has_signs = False
         """Whether some stand-in has a conjugate or negative bit."""
+        self.used_inference_mode = False
         self.open_bodies = 0
         """How many branches or loops are being recorded."""
         self.closed = False
@@ -120,6 +122,7 @@ class Recorder(DispatchMode):
         call = Call(op, args, kwargs, self.callstack.origin(), self.grad_mode.tracks())
         if not call.tracked:
             call.tangents = torch.is_inference_mode_enabled() == self.grad_mode.ambient_inference
+            self.used_inference_mode |= not call.tangents
         self.trace.nodes.append(call)
         if len(self.trace.nodes) > OPERATOR_LIMIT:
             raise self.refusal(
@@ -225,6 +228,8 @@ class Recorder(DispatchMode):
         named = map_nest(kwargs, torch.Tensor, handle_of) if kwargs else kwargs
         if self.borrowed:
             self._check_borrowed(operands)
+        if self.used_inference_mode and self.carries_gradient(operands) and any(map(is_inference, tensors)):
+            self.need_autograd()  # It refuses to save such a tensor.
         try:
             if facts.seeded or not facts.builtin:
                 if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):

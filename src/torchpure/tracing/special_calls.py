@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.dispatch import came_through_dispatcher, no_function_modes
+from torchpure._torch.dispatch import (
+    came_through_dispatcher,
+    forward_mode_is_active,
+    no_function_modes,
+    transforms_are_active,
+)
 from torchpure._torch.operators import require
 from torchpure._torch.symbols import example_of
 from torchpure.ops import exceptions
@@ -39,7 +44,7 @@ def _lift_fresh(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> A
 
 
 def _lift_fresh_copy(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    return recorder.record(facts_of(aten.clone.default), args, {})
+    return recorder.record(facts_of(aten.clone.default), args, {"memory_format": torch.contiguous_format})
 
 
 def _detach(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -123,6 +128,18 @@ def _new_tangent(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> 
     return recorder.redispatch(zeros)
 
 
+def _zero_tensor(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Forward mode makes one as the tangent of a Python number, and C++ reads it back as a number."""
+    if args[0] or transforms_are_active() or not forward_mode_is_active():
+        return recorder.record(facts_of(op), args, kwargs)
+    return op(*args, **kwargs)
+
+
+def _dequantize(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Its kernel converts a dense tensor, so it may return its operand, and its schema does not say so."""
+    return recorder.redispatch(aten.to.dtype, *args, torch.float32)
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -157,6 +174,7 @@ def _set(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) 
     if not recorder.grad_mode.tracks() and (old.family.requires_grad or target.requires_grad):
         target.handle = old
         gradient_events.set_data(recorder, target, source)
+        del recorder.trace.successors[old]  # It has moved the version, so no backward pass sees the new memory.
     return result
 
 
@@ -174,6 +192,8 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.detach.default: _detach,
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
+    aten.dequantize.self: _dequantize,
+    aten._efficientzerotensor.default: _zero_tensor,
     aten._make_dual.default: _needs_autograd,
     aten._new_zeros_with_same_feature_meta.default: _new_tangent,
     torch.ops.prim.device.default: _device,

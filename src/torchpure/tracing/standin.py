@@ -70,6 +70,10 @@ class StandIn(Shell):
     def apply_(self, function: Any) -> Any:
         return self._escape("apply_", function)
 
+    def share_memory_(self) -> Any:
+        self._escape("share_memory_")
+        return self
+
     def tolist(self) -> Any:
         if self.recorder.closed or self.recorder.knows_values(self):
             return self._escape("tolist")
@@ -92,7 +96,7 @@ OWN_METHODS = {
     getattr(torch.Tensor, name): name
     for name in (
         *("numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "apply_"),
-        *("tolist", "__deepcopy__", "__format__", "__repr__"),
+        *("share_memory_", "tolist", "__deepcopy__", "__format__", "__repr__"),
     )
 }
 

@@ -138,6 +138,13 @@ class Handle(Value):
         return step.parent.family is not step.family or facts_of(step.view.op).name in HIDDEN_VIEWS
 
     @property
+    def family_base(self) -> Handle:
+        step = self
+        while step.parent is not None and step.parent.family is step.family:
+            step = step.parent
+        return step
+
+    @property
     def window(self) -> Window:
         return Window(self.layout, self.storage.address + self.offset * self.layout.dtype.itemsize)
 
@@ -170,6 +177,8 @@ class Trace(Graph):
     shapes: Shapes = field(default_factory=Shapes)
     rebound: dict[Handle, Handle] = field(default_factory=dict)
     """Each input whose metadata changed, with its last handle."""
+    successors: dict[Handle, Handle] = field(default_factory=dict)
+    """Each handle whose tensor `.data =` gave other memory, with the handle that it then had."""
     stride_readers: set[Handle] = field(default_factory=set)
     """Handles whose strides decided what was recorded."""
     reads_requires_grad: bool = False
