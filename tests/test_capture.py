@@ -382,5 +382,5 @@ def test_a_branch_on_the_gradient_mode_is_guarded():
 
 
 def test_detaching_an_argument_in_place_is_declined():
-    with pytest.raises(CaptureError, match="leaves `x` with requires_grad=False"):
+    with pytest.raises(CaptureError, match=r"detaches an input in place.*\n.*x\.detach_\(\)"):
         torchpure.capture(lambda x: x.detach_() * 2, (ramp(2).requires_grad_() * 1,))

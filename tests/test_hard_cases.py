@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torchpure
 from tests.generator.programs import Features, Sample, source_of
@@ -24,6 +25,24 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "argument written, then made a leaf": case(POOL, [""], "x0.add_(1)", "x0.requires_grad_()", "return x0 * x0"),
+    "view older than its base's flag": case(POOL, [""], "t = x0[1]", "x0.requires_grad_()", "return x0 * x0[0] + t"),
+    "argument made a leaf beside a write": case(
+        POOL, [".detach()", "[1:].detach()"], "x0.requires_grad_()", "x1.add_(1)", "return x0 * x0"
+    ),
+    "set to a storage of another dtype": case(
+        POOL, [""], "y = x0.new_empty(0, dtype=torch.int32)", "y.set_(x0.untyped_storage(), 1, [2], [2]).zero_()"
+    ),
+    "retained gradient with a hook": case(HISTORY, [""], "y = x0 * 2", "y.retain_grad()", "hook(y)", "return y * y"),
+    "inference tensor transposed": case(POOL, [""], "with torch.inference_mode(): y = x0 * 2", "return y.t_()"),
+    "parts of complex numbers at an odd offset": case(
+        f"{COMPLEX}.requires_grad_() * 1",
+        [".view(-1)[1:-1]", ".view(-1)[1]", ".conj().imag"],
+        "x1 -= x1 + 1",
+        NO_GRAD + "x2.relu_()",
+        "return x2",
+    ),
+    "gradient by an argument": case(HISTORY, [""], "return gradient_of(x0 * x0, x0, create_graph=True)"),
     "view of a leaf that was given other memory": case(POOL + LEAF, [""], "x0.data = x0.data * 2", "return x0.t()"),
     "history that begins in other memory": case(HISTORY, ["", ".detach()"], "x1.data = x1.data * 2", "x1.add_(x0)"),
     "view given other memory": case(HISTORY, ["[1:]"], "x0.data = x0.data * 2", "return x0 * x0"),
@@ -378,3 +397,44 @@ def test_a_new_leaf_collects_the_gradient_of_its_view_and_of_other_results(subje
     leaf, view, product = subject(function)(torch.ones(2))
     (view + product.sum()).backward()
     assert leaf.grad.tolist() == [4, 3]
+
+
+ONLY_FUNCTIONALIZE_CASES = {
+    "detaches an input in place": case(HISTORY, [""], "y = x0 * 2", "x0.detach_()", "return y, x0 * 3"),
+    "makes an input require a gradient, which": case(POOL, ["", "[1]"], "x0.requires_grad_()", "return x0 * x1"),
+}
+
+
+@pytest.mark.parametrize("words", ONLY_FUNCTIONALIZE_CASES)
+def test_what_a_capture_declines_functionalize_gets_right(words):
+    assert run(ONLY_FUNCTIONALIZE_CASES[words], "capture") == Verdict("declined", words)
+    assert run(ONLY_FUNCTIONALIZE_CASES[words], "functionalize") == SAME
+
+
+def test_a_call_is_refused_when_its_gradient_would_pass_through_another_argument():
+    def function(first, second):
+        return torch.autograd.grad((first * second).sum(), first)[0]
+
+    first, second = torch.ones(2, requires_grad=True), torch.full((2,), 3.0, requires_grad=True)
+    program = torchpure.capture(function, (first, second * 1))
+    assert program(first, second * 1).tolist() == [3, 3]
+    with pytest.raises(torchpure.GuardError, match="computed from it outside"):
+        program(first, first * 3)
+    with pytest.raises(torchpure.CaptureError, match="computed from it outside"):
+        torchpure.capture(function, (first, first * 3))
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+def test_a_hook_after_data_is_assigned_gets_no_wrong_gradient(subject):
+    sample = case(HISTORY, [""], "y = x0 * 2", "y.data = y.data * 2", "hook(y)", "return y * y")
+    assert run(sample, subject) in (SAME, Verdict("declined", "after assigning that tensor's `.data`"))
+
+
+def test_a_reentrant_checkpoint_is_declined_when_a_sibling_gives_its_operand_a_history():
+    def function(written, sibling, weight):
+        assert written.add_(weight).grad_fn is not None
+        return checkpoint(torch.sin, sibling, use_reentrant=True)
+
+    pool = torch.ones(3)
+    with pytest.raises(torchpure.CaptureError, match="A reentrant checkpoint follows"):
+        torchpure.capture(function, (pool[1:], pool[:2], torch.ones(2, requires_grad=True)))

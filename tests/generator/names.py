@@ -86,6 +86,10 @@ def hook(tensor):
         tensor.register_hook(lambda gradient: None if gradient is None else gradient * gradient.abs().clamp(max=2))
 
 
+def gradient_of(result, source, create_graph):
+    return torch.autograd.grad((result * result).sum().real, source, retain_graph=True, create_graph=create_graph)[0]
+
+
 def block(tensor):
     """For a checkpoint: it saves a tensor, and writes a temporary through a view."""
     result = tensor * tensor
@@ -114,6 +118,7 @@ NAMES = {
     "torch": torch,
     "F": F,
     "fold": fold,
+    "gradient_of": gradient_of,
     "spread": spread,
     "scaled": scaled,
     **{item.__name__: item for item in _HELPERS},

@@ -88,19 +88,45 @@ class Writer(ExpressionWriter):
             self.strided(name, "_"),
             f"{name}.resize_({self.pick(2, 5, 40)}).fill_(1)",
             f"{name}.set_({other})",
+            *[f"{name}.set_({self.pick(other, f'{other}.untyped_storage()')}, 1, [2], [2])"] * self.has_room(other),
             f"{name}.data = {other}",
             f"torch.neg({other}.clone(), out={name}.resize_(0))",
         ]
         if self.features.gradients:
             # Eager would look for a view in its base's old memory, and still share a version with each relative.
-            tensor, others = self.names[name], [self.names[other] for other in self.tensors if other != name]
-            alone = not (tensor._is_view() or any(torch._C._is_alias_of(tensor, other) for other in others))
-            moving = [f"{name}.data = {name}.data * 2"] * 2 if alone and not self.features.transformed else []
+            alone = self.is_alone(name) and not (self.names[name]._is_view() or self.features.transformed)
+            moving = [f"{name}.data = {name}.data * 2"] * 2 * alone
         return self.pick(*reshaping, *([] if self.features.dynamic else moving))
+
+    def is_alone(self, name):
+        others = (self.names[other] for other in self.tensors if other != name)
+        return not any(torch._C._is_alias_of(self.names[name], other) for other in others)
+
+    def has_room(self, name):
+        """A storage that has to grow gets uninitialised memory."""
+        tensor = self.names[name]
+        used = tensor.storage_offset() * tensor.dtype.itemsize
+        return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() - used >= 32
+
+    def autograd_statement(self, name, new):
+        """One that changes or reads a tensor's place in autograd, and no value."""
+        made = [
+            f"with torch.no_grad():\n    {new} = {self.view(name)}",
+            f"with torch.{self.pick('no_grad', 'inference_mode')}():\n    {new} = {name} * 2",
+            f"{new} = {name}.detach().requires_grad_()",
+            f"{new} = {name}.detach().clone().requires_grad_()",
+            f"{new} = checkpoint(block, {name}, use_reentrant=True)",
+            f"{new} = gradient_of({self.tensor()}, {name}, create_graph={self.pick(True, False)})",
+        ]
+        changes = [f"{name}.retain_grad()", f"{name}.requires_grad_({self.pick(True, False)})"]
+        changes += [f"{name}.detach_()"] * self.is_alone(name)  # Its views would keep a history that it has lost.
+        return (self.pick(*made), new) if self.chance(0.8) else (self.pick(*changes), None)
 
     def statement(self):
         name, new = self.tensor(), f"t{len(self.tensors)}"
-        kind = self.random.random()
+        features, kind = self.features, self.random.random()
+        if features.gradients and not (features.transformed or features.subclasses) and self.chance(0.06):
+            return self.autograd_statement(name, new)
         if kind < 0.55:
             return f"{new} = {self.view(name) if kind < 0.4 else self.value(name)}", new
         if kind < 0.6 and self.features.gradients:

@@ -1,5 +1,6 @@
 """Sorts what a comparison found. Only `failed` is a mismatch."""
 
+import re
 from typing import NamedTuple
 
 import torchpure
@@ -27,9 +28,18 @@ REFUSALS = (
     "conjugate or negative bit",
     "a forward and a backward graph cannot",
     "a view other memory",
+    "with requires_grad=False",
+    "detaches an input in place",
+    "makes an input require a gradient, which",
+    "after assigning that tensor's `.data`",
+    "calls `retain_grad` on an argument",
+    "Autograd loses track of this view",
+    "computed from it outside the function",
+    "A reentrant checkpoint follows",
     "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"
+UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|\.requires_grad_\(True\)")
 
 
 class Verdict(NamedTuple):
@@ -54,11 +64,21 @@ def known_difference(sample, eager_error, error):
         "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
         "two faults in one statement": eager_error is not None
         and any(text in ours for text in ("single memory location", "a leaf Variable", "automatic differentiation")),
+        "a view older than a reshape": "not have been used in the graph" in ours
+        and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
+        "a sibling that became a leaf": "a leaf Variable" in ours and ".requires_grad_(True)" in sample.source,
+        "a detached inference tensor": eager_error is None and "update to inference" in ours,
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
         "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
         "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,
     }
     return next((Verdict("known", name) for name, applies in cases.items() if applies), None)
+
+
+def _is_empty_history(difference):
+    """With no result that requires a gradient, `check` runs no backward pass."""
+    is_flag = difference.name.startswith("result") and difference.detail.endswith("the candidate requires_grad=False")
+    return is_flag or difference.detail.endswith("the candidate nothing new")
 
 
 def of_report(report, sample):
@@ -70,5 +90,7 @@ def of_report(report, sample):
         return Verdict("known", "a stale piece")
     if only_gradients and ".data" in sample.source and "modified by an inplace operation" in str(report):
         return Verdict("known", "a saved tensor written through .data")
+    if only_gradients and UNTRACKED_VIEW.search(sample.source) and all(map(_is_empty_history, report.differences)):
+        return Verdict("known", "a view that only seems to require a gradient")
     in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
     return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))

@@ -31,6 +31,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None or (tensor.requires_grad and tensor.is_leaf) else tensor._base
 
 
+def has_history(tensor: torch.Tensor) -> bool:
+    """A view taken under `no_grad` only seems to require a gradient."""
+    return tensor.requires_grad and not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad)
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -73,6 +78,11 @@ def storage_identity(storage: torch.UntypedStorage) -> Hashable:
 def is_missing_data(error: RuntimeError) -> bool:
     """Whether C++ tried to read a tensor that has no data."""
     return any(words in str(error) for words in ("Cannot access data pointer", "data is not allocated yet"))
+
+
+def is_lost_view(error: RuntimeError) -> bool:
+    """Whether autograd failed to take a view again by its calls, as it does for a tensor without data."""
+    return "INTERNAL ASSERT" in str(error) and "variable.cpp" in str(error)
 
 
 def has_own_dispatch(kind: type) -> bool:

@@ -20,6 +20,7 @@ from torchpure.boundary.state import State
 from torchpure.boundary.strides import Restriding, in_orders, other_orders, restriding_for
 from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
+from torchpure.tracing.ancestry import DESCENDS, DESCENDS_REMEDY, descends
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import Leaf, mismatch
 from torchpure.tracing.subclasses import is_wrapper
@@ -114,6 +115,9 @@ class Boundary:
                     break
         else:
             verdict = self._judge(entry.tensors, parts, numbers)
+        for sources, targets in self.trace.differentiations:
+            if descends(entry.tensors, sources, targets):
+                raise GuardError(f"{DESCENDS} {DESCENDS_REMEDY}")
         entry.wanted, entry.restriding, entry.apart = verdict.wanted, verdict.restriding, True
         if self._follows_addresses:
             if self._has_places:

@@ -162,6 +162,12 @@ def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
 
+def collect_for(tensor: Tensor, leaf: Tensor) -> None:
+    """Makes the tensor require a gradient, and gives it those of the leaf that has stood for it."""
+    if not transforms_are_active():
+        leaf.register_hook(tensor.requires_grad_().backward)
+
+
 @dataclass(eq=False)
 class Saving:
     """Marks the start of a block whose tensors are saved through hooks, or without any are computed again."""

@@ -165,9 +165,15 @@ class _Epilogue:
     def _result(self, handle: Handle) -> Value:
         storage = handle.storage
         natural = handle.layout.dense or storage not in self.lowering.memories
+        leaves = self.lowering.leaves
+        natural &= not leaves or handle in leaves or handle.family_base not in leaves  # Else it would be the leaf.
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
             rule, noted = self.lowering.history_rule(handle), storage.facts
-            if rule is not None and not (noted.windows or noted.hooked) and (base := handle.family_base) is not handle:
+            if (
+                rule is gradient_rules.graft
+                and not (noted.windows or noted.hooked)
+                and (base := handle.family_base) is not handle
+            ):
                 self.result(base)  # A later write through one of its views must reach the history of the others.
                 return self._replay_into(self.returned, handle)
             value = self.replay(handle)
@@ -251,7 +257,9 @@ class _Epilogue:
             target, value = (self.step(aten.slice.Tensor, item, dim, 0, 1, like=once) for item in (target, value))
         if not noted.versioned_write:
             self.step(handover.write_unversioned, target, value)
-        elif self.lowering.gradients and not _is_tracked(write):
+        elif self.lowering.gradients and (
+            not _is_tracked(write) or write.target.storage.origin in self.lowering.leaves
+        ):
             self.step(handover.write_untracked, target, value)
         elif self.lowering.gradients:
             self.step(_write_with_history, target, value)
@@ -287,6 +295,24 @@ class _Epilogue:
                 return True
         return step is not self.moves[old]
 
+    def move_inputs(self, results: list[Handle]) -> None:
+        """Results in an input's old memory are taken before, and those that view the moved input after."""
+        moved = {new: self.replayed[old] for old, new in self.moves.items() if new.family_base is new}
+        later = {
+            handle: None
+            for handle in (results if moved else ())
+            if handle.family_base in moved and not (handle.storage.facts.windows or handle.storage.facts.hooked)
+        }
+        for handle in results:
+            if handle not in later:
+                self.result(handle)
+        memories = [self.step(aten.alias.default, self.result(new), like=new) for new in self.moves.values()]
+        for old, memory in zip(self.moves, memories):
+            self.step(handover.rehome, self.replayed[old], memory, self.changes_history(old))
+        for handle in later:
+            if handle not in self.moves.values():
+                self.returned[handle] = self._replay_into(moved, handle)
+
     def build(self, results: Sequence[Any]) -> Lowered:
         for old, new in self.moves.items() if self.lowering.gradients else ():
             if self.changes_history(old) and self.lowering.read(new).differentiable:
@@ -307,14 +333,15 @@ class _Epilogue:
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=_is_tracked):
             self.write_back(write)
+        for handle, given in zip(self.trace.inputs, self.given) if self.lowering.leaves else ():
+            if (leaf := self.lowering.leaves.get(handle)) is not None:
+                self.step(gradient_rules.collect_for, given, self.receive(self.outputs.add(leaf)))
         self.change_metadata()
+        self.move_inputs([item for item in results if isinstance(item, Handle)])
         returned = [
             self.result(item) if isinstance(item, Handle) else self.receive(position)
             for item, position in zip(results, self.result_outputs)
         ]
-        memories = [self.step(aten.alias.default, self.result(new), like=new) for new in self.moves.values()]
-        for old, memory in zip(self.moves, memories):
-            self.step(handover.rehome, self.replayed[old], memory, self.changes_history(old))
         if self.trace.makes_leaves and not self.lowering.gradients:
             for call in self.trace.nodes:
                 if call.op is gradient_rules.require_gradients:

@@ -47,6 +47,8 @@ class GradientLowering(Lowering):
         """Whether forward mode sees the present call."""
         self.doomed: list[Value] = []
         """Operands of the present call that eager overwrites before the backward pass."""
+        self.before_leaf: set[Handle] = set()
+        """Relatives of an input from before it came to require a gradient. Theirs does not reach it."""
         self.may_be_saved: dict[Handle, list[Value]] = {}
         """What calls were given for a tensor that `.data =` changes later. Eager's backward pass sees that change."""
 
@@ -136,7 +138,7 @@ class GradientLowering(Lowering):
         if memory is None:
             return self.values[handle]
         first = self.log_of(memory)
-        if handle.family in memory.logs:
+        if handle.family in memory.logs and handle not in self.before_leaf:
             if self.edges.show_in(memory):
                 return self.edges.read(memory, handle)
             return memory.read(memory.logs[handle.family], handle)
@@ -239,6 +241,8 @@ class GradientLowering(Lowering):
 
     def lower_view(self, call: Call) -> None:
         parent = call.args[0]
+        if parent in self.before_leaf:
+            self.before_leaf.update(call.results)
         if parent.storage not in self.memories and call.op is aten.view.dtype:
             self.values[call.result] = self.detach(self.values[parent])
             if call.result.layout.dtype != parent.layout.dtype:
@@ -257,15 +261,30 @@ class GradientLowering(Lowering):
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
             return
-        values = self.builder.append(call.op, args, {}, args[0], effect=call.op is gradient_rules.require_gradients)
+        op = (
+            self._rule_for_input(call.written[0], args[0][0])
+            if call.op is gradient_rules.require_gradients
+            else call.op
+        )
+        values = self.builder.append(op, args, {}, args[0], effect=op is gradient_rules.require_gradients)
         for handle, value, old in zip(call.written, values, args[0]):
             value.base = old.base or old
-            value.differentiable |= call.op in (gradient_rules.as_leaves, gradient_rules.require_gradients)
+            value.differentiable |= op in (gradient_rules.as_leaves, gradient_rules.require_gradients)
             self._regrade(handle, value)
-            if call.op is gradient_rules.as_leaves:
+            if op is gradient_rules.as_leaves:
                 self.leaves[handle] = value
         if call.op is gradient_rules.with_gradients_of:
             self._succeed(call.args[1][0], call.written[0], args[0][0])
+
+    def _rule_for_input(self, handle: Handle, value: Value) -> Any:
+        """For `requires_grad_()`. Where the graph has only a copy of the input, a new leaf stands for it."""
+        if value.differentiable:
+            return gradient_rules.require_gradients
+        made = (view for call in self.trace.nodes[: self.position] for view in call.results)
+        others = (*made, *self.memories[handle.storage].members)
+        self.before_leaf.update(other for other in others if other.family is handle.family and other is not handle)
+        is_own = value is self.values[handle] and handle.storage.place not in self.moving
+        return gradient_rules.require_gradients if is_own else gradient_rules.as_leaves
 
     def _succeed(self, old: Handle, new: Handle, data: Value) -> None:
         """After `.data =`, the two handles are one tensor."""
@@ -298,6 +317,8 @@ class GradientLowering(Lowering):
         return stale_views(self)
 
     def history_rule(self, handle: Handle) -> Any:
+        if handle in self.before_leaf and handle.parent is not None:
+            return lambda view, _: view.detach()
         if self.edges.is_diverted(handle):
             return gradient_rules.as_hooked_view
         memory = self.memories.get(handle.storage)

@@ -53,6 +53,9 @@ def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[
     if layout.has_sign or regroups:
         value = builder.packed(value)
     result: Value = builder.call(op, value, *args)
+    if op is aten.view_as_real.default and result.differentiable:
+        # Its derivative rejects a gradient at an odd offset, and that of a product makes a new one.
+        result = builder.call(aten.mul.Tensor, result, 1)
     return result
 
 

@@ -199,6 +199,8 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
     try:
         for standin, tensor in zip(standins, kept):
             standin.computed = tensor
+            if standin.retains_grad:
+                standin.grad = None  # An earlier recording has left a stand-in of its own there.
         recording = tracer.record()
     finally:
         for standin, tensor in zip(standins, before):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch.symbols import Size, guarded, simplified, surely
-from torchpure._torch.tensors import storage_identity
+from torchpure._torch.tensors import is_inference, storage_identity
 from torchpure.ir.graph import map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import Facts, facts_of
@@ -129,6 +129,13 @@ def resized(recorder: Recorder, handle: Handle, layout: Layout, offset: Size | N
     return window(recorder, handle, layout, offset)
 
 
+def check_version_moves(tensor: torch.Tensor, handle: Handle) -> None:
+    """An inference tensor has no version counter, unless it was detached outside inference mode."""
+    if is_inference(tensor) and not torch.is_inference_mode_enabled():
+        if not (handle.family.detached and handle.view is not None and handle.view.tangents and handle.is_base):
+            raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+
+
 def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     handle: Handle = args[0]
     resizes = facts.name in ("resize_", "resize_as_", "_resize_output_")
@@ -141,6 +148,8 @@ def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args
     elif facts.name == "set_":
         new = _set(recorder, facts, args, kwargs)
     elif (view := with_same_arguments(facts.op, facts.name.removesuffix("_"))) is not None:
+        if view is not aten.detach.default:
+            check_version_moves(tensor, handle)
         new = view_handles(recorder, facts_of(view), args, kwargs)
         if view is not aten.detach.default:
             note_reshaped(recorder, new, tensor.requires_grad)
@@ -194,13 +203,22 @@ def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) ->
     if facts.op is aten.set_.source_Tensor:
         return source if source.family.requires_grad and target.family.requires_grad else detached(recorder, source)
     source.storage.noting().offset_matters = True
-    source = detached(recorder, source)
+    source = _as_dtype(recorder, detached(recorder, source), target.layout.dtype)
     if facts.op is aten.set_.source_Storage:
         return window(
             recorder, source, target.layout.reshaped([capacity_of(source) // target.layout.dtype.itemsize]), 0
         )
     offset, shape, strides = (facts.argument(name, args, kwargs) for name in ("storage_offset", "size", "stride"))
     return resized(recorder, source, target.layout.reshaped(shape, strides or None), offset)
+
+
+def _as_dtype(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handle:
+    """A handle of this dtype on the same storage."""
+    if handle.layout.dtype == dtype:
+        return handle
+    start = window(recorder, handle, handle.layout.reshaped([0]), 0)
+    viewed: Handle = view_handles(recorder, facts_of(aten.view.dtype), (start, dtype), {})
+    return viewed
 
 
 def storage_for(recorder: Recorder, tensor: torch.Tensor) -> torch.UntypedStorage:

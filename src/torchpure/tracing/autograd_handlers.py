@@ -11,7 +11,7 @@ from torch.overrides import redispatch_function
 
 from torchpure._torch import dispatch, tensors
 from torchpure.ops.facts import facts_of
-from torchpure.tracing import aliases, gradient_events, twin_gradients
+from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.subclasses import is_wrapper
 
@@ -125,6 +125,9 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
     recorder = mode.recorder
     recorder.need_autograd()
     twin_gradients.attach_hooks(recorder.twins)
+    ancestry.note_differentiation(
+        recorder, args[0], args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+    )
     if function is not torch.autograd.grad:
         for lifted in list(recorder.twins.lifted):
             if lifted.twin.requires_grad:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def apply(recorder: Recorder, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands for `Function.apply`."""
     if function is CheckpointFunction and not recorder.live:
-        return saved_tensors.reentrant_checkpoint(*args)
+        return saved_tensors.reentrant_checkpoint(recorder, *args)
     return original(*recorder.swap(args), **kwargs)
 
 

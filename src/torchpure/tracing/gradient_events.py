@@ -65,6 +65,8 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
     recorder.add(rule, (handle, closure), {}).tracked = True
     if recorder.twins.first_handles.get(id(tensor), handle) is not handle:
         recorder.trace.lost_gradient = "it puts a hook on an input after changing that input's metadata"
+    if handle in recorder.trace.successors.values():
+        recorder.trace.lost_gradient = "it puts a hook on a tensor after assigning that tensor's `.data`"
     if tensor.temporary is not None:
         tensor.temporary[0].note_hook(tensor.temporary[1])
     if tensor.was_bypassed:
@@ -90,6 +92,9 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
         recorder.without_trace(torch.Tensor.requires_grad_, (tensor, wanted), {}, "", "")
         tensor.requires_grad = wanted
         return
+    if wanted and _has_other_windows(recorder, tensor):
+        cause = "The program makes an input require a gradient, which it has reshaped or which another one views."
+        raise recorder.refusal(cause, "Call requires_grad_() outside, or on the result of detach().")
     tensor.requires_grad = wanted
     if not isinstance(tensor, StandIn):
         return
@@ -106,8 +111,27 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
         regrade(recorder, gradient_rules.require_gradients if is_input else gradient_rules.as_leaves, [leaf])
 
 
+def _has_other_windows(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """For an input whose flag the program has not itself cleared."""
+    first = recorder.twins.first_handles.get(id(tensor))
+    if first is None or (handle := recorder.handle_of(tensor)).family.frozen is not None:
+        return False
+    real = recorder.twins.originals[id(tensor)]
+    with no_function_modes():
+        is_base = any(part is not real and tensors.base_of(part) is real for part in recorder.twins.real_parts)
+    return is_base or (handle.layout is not first.layout and not recorder.live)
+
+
 def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
     recorder.need_autograd()
+    real = recorder.twins.originals.get(id(tensor))
+    with no_function_modes():
+        changes_input = real is not None and (tensor.requires_grad or tensors.base_of(real) is not real)
+    if changes_input:
+        cause = "The program detaches an input in place, and a graph cannot."
+        recorder.without_trace(torch.Tensor.detach_, (tensor,), {}, cause, "Use detach(), or do that outside.")
+        tensor.detach_()
+        return
     before = [recorder.handle_of(part) for part in parts_of(tensor)]
     tensor.detach_()
     for part, handle in zip(parts_of(tensor), before):

@@ -57,6 +57,9 @@ class Interceptor(TorchFunctionMode):
             else:
                 result = function(*swapped, **named)
         except RuntimeError as error:
+            if tensors.is_lost_view(error):
+                cause = "Autograd loses track of this view, since it or its base was detached or reshaped in place."
+                raise recorder.refusal(cause, "Use the operator without the underscore.") from error
             if not tensors.is_missing_data(error):
                 raise
             cause = f"`{getattr(function, '__name__', function)}` needs the data of a tensor, and a capture has none."

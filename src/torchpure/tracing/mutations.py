@@ -61,8 +61,8 @@ def record(
     if requires_grad and not facts.builtin and has_own_derivative(facts.op):
         recorder.need_autograd()
     for tensor, handle, moves in zip(tensors, written, moves_version):
-        if moves and is_inference(tensor) and not torch.is_inference_mode_enabled():
-            raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+        if moves:
+            aliases.check_version_moves(tensor, handle)
         _check_writable(recorder, handle, tracked and moves and requires_grad)
     # The program may catch those errors and go on, so nothing is recorded before here.
     call = recorder.add(facts.op, given, named)

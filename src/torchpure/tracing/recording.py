@@ -190,7 +190,7 @@ class Run:
             if position is not None and (not isinstance(twin, StandIn) or has_own_class(value)):
                 return Known(position)
             structure = take_apart(twin, name, flatten)
-            if self.recorder.made is not None and position is None and twin.requires_grad:
+            if self.recorder.made is not None and position is None and tensors.has_history(twin):
                 structure = Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
             return with_own_class(value, structure, name, flatten)
         if id(value) in self._holders:

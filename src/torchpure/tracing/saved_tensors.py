@@ -42,10 +42,21 @@ def _writes_inputs(recorder: Recorder) -> bool:
     return False
 
 
-def reentrant_checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+def _hides_a_history(recorder: Recorder) -> bool:
+    """The twins of two views of one base are unrelated, so a write to one leaves the other's `requires_grad` false."""
+    flags: dict[Any, set[bool]] = {}
+    for given in recorder.twins.lifted if recorder.autograd else ():
+        flags.setdefault(given.handles[0].family, set()).add(given.twin.requires_grad)
+    return any(len(found) > 1 for found in flags.values())
+
+
+def reentrant_checkpoint(recorder: Recorder, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
     """Recorded as the other kind, whose backward pass runs no `backward()` of its own."""
     check_backward_validity(args)
     if not any(isinstance(item, torch.Tensor) and item.requires_grad for item in args):
+        if _hides_a_history(recorder):
+            cause = "A reentrant checkpoint follows a write that gives a history to inputs that share a base."
+            raise recorder.refusal(cause, "Pass use_reentrant=False.")
         with torch.no_grad():
             return function(*args)
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state, early_stop=False)

@@ -179,6 +179,8 @@ class Trace(Graph):
     """Each input whose metadata changed, with its last handle."""
     successors: dict[Handle, Handle] = field(default_factory=dict)
     """Each handle whose tensor `.data =` gave other memory, with the handle that it then had."""
+    differentiations: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    """For each gradient that the program takes by inputs: the positions of the inputs that it reaches, and of those."""
     stride_readers: set[Handle] = field(default_factory=set)
     """Handles whose strides decided what was recorded."""
     reads_requires_grad: bool = False
