@@ -510,3 +510,32 @@ def test_a_result_that_was_written_through_a_view_is_no_view():
 def test_a_bag_of_embeddings_trains_under_autocast():
     with torch.autocast("cpu"):
         assert torchpure.check(torch.nn.EmbeddingBag(5, 4), (torch.tensor([[1, 2]]),)).ok
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_out_rejects_an_operand_that_has_a_history_only_in_a_later_call(compiled):
+    def function(x, weight):
+        with torch.no_grad():
+            scale = weight * 2
+        signs = torch.gt(weight, 0, out=torch.empty(2, dtype=torch.bool))
+        return torch.mul(x, scale, out=torch.empty(2)) * weight * signs
+
+    program = torchpure.capture(function, (torch.ones(2), torch.ones(2)))
+    program = program.compile(lambda module, _: module) if compiled else program
+    assert program(torch.ones(2), torch.ones(2, requires_grad=True)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="arguments don't support automatic differentiation"):
+        program(torch.ones(2, requires_grad=True), torch.ones(2))
+
+
+@pytest.mark.parametrize("subject", ["capture", "functionalize"])
+@pytest.mark.parametrize("pack", [torch.clone, torch.round])
+def test_hooks_for_saved_tensors_act_on_their_own_block(pack, subject):
+    def function(x):
+        y = x.sin() * 5
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            square = y * y
+        return square + y.add_(1).cos()
+
+    x = torch.tensor([0.3, 1.2], requires_grad=True)
+    candidate = torchpure.capture(function, (x,)) if subject == "capture" else torchpure.functionalize(function)
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (candidate, function)))

@@ -25,6 +25,20 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "view of an argument given another shape": case(POOL, ["", "[0, 0]"], "x1.data = x0", "return x1[2, :]"),
+    "empty tensor seen as a wider dtype": case(
+        POOL, [".view(-1)[:0]"], "return x0[:1].unsqueeze_(0).view(torch.int64)"
+    ),
+    "normal integers": case("ramp(n, m, dtype=torch.int32)", [""], "x0.normal_()"),
+    "window of another tensor": case(POOL, [""], "torch.ops.aten.slice_inverse(x0[1:], x0, 0, 1).add_(1)"),
+    "weight written between two uses under autocast": case(
+        POOL + LEAF,
+        [""],
+        "with torch.autocast('cpu'):",
+        "    y = x0.t() @ x0",
+        "    " + NO_GRAD + "x0.add_(1)",
+        "    return (y + torch.ones(3, 4) @ x0).detach()",
+    ),
     "argument written, then made a leaf": case(POOL, [""], "x0.add_(1)", "x0.requires_grad_()", "return x0 * x0"),
     "view older than its base's flag": case(POOL, [""], "t = x0[1]", "x0.requires_grad_()", "return x0 * x0[0] + t"),
     "argument made a leaf beside a write": case(
@@ -272,6 +286,7 @@ def test_hard_cases_export_with_the_right_gradient_or_none(name):
 
 
 TRANSFORMED_CASES = {
+    "coins for a transposed tensor": case(POOL, [".t()"], "x0.bernoulli_()"),
     "dropout of a transposed tensor": case(POOL, [".t()"], "return F.dropout(x0), F.dropout(x0, inplace=True)"),
     "write in inference mode": case(POOL, [""], "with torch.inference_mode(): x0.neg_()"),
     "argument transposed in place": case(POOL, [""], "x0.t_().unsqueeze_(0)"),
@@ -438,3 +453,9 @@ def test_a_reentrant_checkpoint_is_declined_when_a_sibling_gives_its_operand_a_h
     pool = torch.ones(3)
     with pytest.raises(torchpure.CaptureError, match="A reentrant checkpoint follows"):
         torchpure.capture(function, (pool[1:], pool[:2], torch.ones(2, requires_grad=True)))
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+def test_an_empty_new_leaf_is_a_leaf(subject):
+    sample = case(POOL, ["[:0]", LEAF], "return x0[:, 1:].clone().requires_grad_()")
+    assert run(sample, subject) == SAME

@@ -235,3 +235,38 @@ def test_a_tensor_from_an_array_that_changes_or_is_written_is_declined():
         with pytest.raises(torchpure.CaptureError, match="NumPy array"):
             torchpure.capture(function, (torch.ones(1),))
         assert torchpure.functionalize(function)(torch.ones(1)).tolist() == function(torch.ones(1)).tolist()
+
+
+def in_a_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+def in_a_pool(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("elsewhere", [in_a_thread, in_a_pool])
+def test_work_on_an_input_in_another_thread(elsewhere):
+    def function(x):
+        x.mul_(2)
+        elsewhere(lambda: x.add_(1))
+        return x * 3
+
+    x = ramp(2)
+    with pytest.raises(torchpure.CaptureError, match="another thread"):
+        torchpure.capture(function, (x,))
+    assert x.tolist() == [1, 2]
+    assert torchpure.functionalize(function)(x).tolist() == [9, 15]
+
+
+@pytest.mark.parametrize("elsewhere", [in_a_thread, in_a_pool])
+def test_other_work_in_another_thread_is_left_alone(elsewhere):
+    def function(x):
+        elsewhere(lambda: ramp(2).add_(1).tolist())
+        return x * 3
+
+    assert torchpure.capture(function, (ramp(2),))(-ramp(2)).tolist() == [-3, -6]

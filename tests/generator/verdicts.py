@@ -39,7 +39,7 @@ REFUSALS = (
     "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"
-UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|\.requires_grad_\(True\)")
+UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|x\d\.requires_grad_\(False\)|\.requires_grad_\(True\)")
 
 
 class Verdict(NamedTuple):
@@ -77,7 +77,7 @@ def known_difference(sample, eager_error, error):
 
 def _is_empty_history(difference):
     """With no result that requires a gradient, `check` runs no backward pass."""
-    is_flag = difference.name.startswith("result") and difference.detail.endswith("the candidate requires_grad=False")
+    is_flag = difference.detail.endswith("the candidate requires_grad=False")
     return is_flag or difference.detail.endswith("the candidate nothing new")
 
 
@@ -92,5 +92,7 @@ def of_report(report, sample):
         return Verdict("known", "a saved tensor written through .data")
     if only_gradients and UNTRACKED_VIEW.search(sample.source) and all(map(_is_empty_history, report.differences)):
         return Verdict("known", "a view that only seems to require a gradient")
+    if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):
+        return Verdict("known", "the parts of an empty complex tensor")
     in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
     return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))

@@ -197,6 +197,12 @@ def undisturbed() -> AbstractContextManager[None]:
     return Surroundings.now().bare().entered()
 
 
+def autocast_keeps_casts() -> bool:
+    """It does until the outermost region ends."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and torch.is_autocast_cache_enabled()
+
+
 def autocast_settings() -> dict[str, torch.dtype]:
     devices = ("cpu", "cuda", "xpu", "mps")
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}

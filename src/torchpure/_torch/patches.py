@@ -4,7 +4,8 @@ import dis
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
 from types import FunctionType
@@ -35,6 +36,7 @@ class Listener(Protocol):
     def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def saving_with(self, hooks: Any, entering: bool) -> None: ...
+    def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
     def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any: ...
 
@@ -52,6 +54,7 @@ _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
 _REDUCE: Any = torch.Tensor.__reduce_ex__
 _SAVE_INPUTS: Any = _CheckpointFrame.save_inputs
 _MATERIALIZE: Any = UninitializedTensorMixin.materialize
+_START, _SUBMIT = threading.Thread.start, ThreadPoolExecutor.submit
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
     "torch.nn.attention.flex_attention",
@@ -145,9 +148,13 @@ def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
 
 def _saving(original: Callable[..., None], entering: bool) -> Callable[..., None]:
     def switch(hooks: Any, *args: Any) -> None:
-        original(hooks, *args)
-        if _thread.listener is not None:
-            _thread.listener.saving_with(hooks, entering)
+        with ExitStack() as stack:
+            if not entering:
+                stack.callback(original, hooks, *args)
+            if _thread.listener is not None:
+                _thread.listener.saving_with(hooks, entering)
+            if entering:
+                original(hooks)
 
     return switch
 
@@ -215,6 +222,17 @@ def _materialize(listener: Listener, *args: Any, **kwargs: Any) -> None:
     listener.without_trace(partial(_MATERIALIZE, *args, **kwargs), (), {}, cause, "Call the module once before.")
 
 
+def _start(listener: Listener, thread: Any) -> None:
+    thread.run = listener.hand_over(thread.run)
+    _START(thread)
+
+
+def _submit(listener: Listener, pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    work = listener.hand_over(work)
+    with listening(None):  # The pool's threads will have other work too.
+        return _SUBMIT(pool, work, *args, **kwargs)
+
+
 class _Generator:
     """Every seeding function in `torch.random` goes through its `default_generator`."""
 
@@ -254,6 +272,8 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(torch.Tensor, "_make_subclass", _make_subclass, staticmethod),
         _redirect(torch.Tensor, "__new__", _new, staticmethod),
         _redirect(UninitializedTensorMixin, "materialize", _materialize),
+        _redirect(threading.Thread, "start", _start),
+        _redirect(ThreadPoolExecutor, "submit", _submit),
         (torch.random, "default_generator", _Generator()),
         (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
         (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),

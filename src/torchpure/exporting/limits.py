@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Node
 from torchpure.ir.origin import located
-from torchpure.purify.epilogue import written_targets
+from torchpure.purify.outputs import written_targets
 from torchpure.purify.sharing import Access
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.refits import Refitted

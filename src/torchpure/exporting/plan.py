@@ -15,7 +15,7 @@ from torchpure.exporting.limits import check_limits, decline
 from torchpure.exporting.members import Members, parts_of
 from torchpure.ir.graph import Node, Value, items_in
 from torchpure.layout.layout import Layout
-from torchpure.purify.epilogue import Outputs
+from torchpure.purify.outputs import Outputs
 from torchpure.purify.portable import PortableLowering
 from torchpure.purify.sharing import accesses_of
 from torchpure.tracing.holders import Holder

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload, patches, tensors
+from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
 from torchpure._torch.dispatch import (
     Surroundings,
     forward_mode_is_active,
@@ -126,7 +127,18 @@ class LiveRecorder(Recorder):
     def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
         self.exposed.add(storage_of(tensor)[:2])
 
-    def note_checkpoint(self, entering: bool) -> None:
+    def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        self.compute(())  # The thread may read what has been written so far.
+        return work
+
+    def saving_with(self, hooks: Any, entering: bool) -> None:
+        """The trace has no marks. A block with the user's hooks is computed by itself, while they are in force."""
+        if isinstance(hooks, CheckpointHooks):
+            self._note_checkpoint(entering)
+        elif not isinstance(hooks, RecomputationHooks):
+            self.compute(())
+
+    def _note_checkpoint(self, entering: bool) -> None:
         if entering:
             self.checkpoints.append((self.trace, len(self.trace.nodes)))
             return

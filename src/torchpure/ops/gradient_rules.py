@@ -162,6 +162,11 @@ def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
 
+def reject_history(message: str, operand: Tensor) -> None:
+    if operand.requires_grad:
+        raise RuntimeError(message)
+
+
 def collect_for(tensor: Tensor, leaf: Tensor) -> None:
     """Makes the tensor require a gradient, and gives it those of the leaf that has stood for it."""
     if not transforms_are_active():

@@ -118,18 +118,25 @@ def drawing_order(name: str, layout: Layout) -> Sequence[int] | None:
     return {"index": range(len(layout.shape)), "memory": layout.order, None: None}[way]
 
 
+def check_sampler(name: str, dtype: torch.dtype) -> None:
+    """Raises the kernel's error for integers, if it has one."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        with undisturbed():
+            _draw(name, torch.empty(1, dtype=dtype))
+
+
+def _draw(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    parameters = [0.5] if name == "geometric_" else []
+    drawn: torch.Tensor = getattr(tensor, name)(*parameters, generator=torch.Generator())
+    return drawn
+
+
 @cache
 def _way_of_drawing(name: str, dtype: torch.dtype) -> str | None:
     """It differs between samplers, and between builds of PyTorch."""
-
-    def draw(tensor: torch.Tensor) -> torch.Tensor:
-        parameters = [0.5] if name == "geometric_" else []
-        drawn: torch.Tensor = getattr(tensor, name)(*parameters, generator=torch.Generator())
-        return drawn
-
     with undisturbed():
         try:
-            drawn, stream = draw(torch.empty(9, 8, dtype=dtype).t()), draw(torch.empty(72, dtype=dtype))
+            drawn, stream = _draw(name, torch.empty(9, 8, dtype=dtype).t()), _draw(name, torch.empty(72, dtype=dtype))
         except KERNEL_ERRORS:
             return None
         return "index" if drawn.flatten().equal(stream) else "memory" if drawn.t().flatten().equal(stream) else None

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from torchpure._torch.dispatch import undisturbed
 from torchpure._torch.operators import require
-from torchpure._torch.symbols import Size, guarded, surely_equal
+from torchpure._torch.symbols import SYMBOLIC, Size, guarded, surely_equal
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.ops import rehearsal
@@ -59,3 +60,20 @@ def _kernel_accepts(facts: Facts, args: Any, kwargs: dict[str, Any]) -> bool:
 
     rehearsal.rehearse(facts, args, kwargs | {name: map_nest(kwargs[name], Value, fitted) for name in facts.outs})
     return True
+
+
+def error_for_history(facts: Facts, args: Any, kwargs: dict[str, Any], operand: Value) -> str | None:
+    """What autograd says if this operand of an `out=` call requires a gradient. It checks that before any size."""
+
+    def placeholder(item: Any) -> Any:
+        if not isinstance(item, Value):
+            return 1
+        return torch.empty(0, dtype=item.layout.dtype, device="meta", requires_grad=item is operand)
+
+    with undisturbed(), torch.inference_mode(False), torch.enable_grad():
+        args, kwargs = (map_nest(nest, (Value, *SYMBOLIC), placeholder) for nest in (args, kwargs))
+        try:
+            facts.op(*args, **kwargs)
+        except Exception as error:
+            return str(error) if "out=" in str(error) and "differentiation" in str(error) else None
+    return None

@@ -1,29 +1,22 @@
-"""Chooses a pure graph's outputs, and builds the steps that write them back and restore their aliasing."""
+"""Builds the steps that write a pure graph's outputs back, and restore their aliasing."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from torchpure._torch.symbols import SYMBOLIC, key_of
+from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables
 from torchpure.ops import gradient_rules, handover
 from torchpure.purify.lowering import Lowering
-from torchpure.purify.sharing import Access
+from torchpure.purify.outputs import Outputs, WriteBack
 from torchpure.tracing.trace import Handle, Storage
 
 aten = torch.ops.aten
-
-
-class WriteBack(NamedTuple):
-    input: int
-    output: int
-    target: Handle
-    """The input itself, or a window that reaches outside it."""
 
 
 @dataclass(eq=False)
@@ -33,63 +26,6 @@ class Lowered:
     epilogue: Graph
     """From the graph's inputs and outputs to the results."""
     writes: list[WriteBack]
-
-
-def written_targets(access: Access) -> list[Handle]:
-    """Bytes outside an input are written back only through the windows that wrote them."""
-    targets: dict[Any, Handle] = {}
-    for handle in access.handle.storage.facts.written:
-        step: Handle | None = handle if access.outside else None
-        while step is not None and step not in access.outside:
-            step = step.parent
-        target = access.handle if step is None else handle
-        targets[target.layout, key_of(target.offset), target.family] = target
-    return list(targets.values())
-
-
-class Outputs:
-    """Adds outputs to a graph. A compiler's results must not share memory with its inputs or with each other."""
-
-    def __init__(self, lowering: Lowering) -> None:
-        self.lowering, self.graph = lowering, lowering.graph
-        self.inputs = {value for value in self.graph.inputs if isinstance(value, Value)}
-        self.overwritten: set[Value] = set()
-        """Inputs that the trace does not write, but its consumer will."""
-        self.owners: dict[Value, Storage] = {}
-        self.copies: dict[tuple[Value, Storage], Value] = {}
-
-    def add(self, value: Any) -> int:
-        self.graph.outputs.append(value)
-        return len(self.graph.outputs) - 1
-
-    def for_storage(self, value: Value, storage: Storage) -> Value:
-        """A forwarded value still views the memory that it was copied from."""
-        root = value.base or value
-        if root in self.inputs:
-            own = self.lowering.values.get(storage.origin) is root and storage.space is not None
-            shared = not own or bool(storage.facts.written) or root in self.overwritten
-        else:
-            shared = storage.space is None and self.owners.setdefault(root, storage) is not storage
-        if not shared:
-            return value
-        if (value, storage) not in self.copies:
-            self.copies[value, storage] = self.lowering.builder.call(aten.clone.default, value)
-        return self.copies[value, storage]
-
-    def of(self, handle: Handle) -> Value:
-        return self.for_storage(self.lowering.read(handle), handle.storage)
-
-    def add_writes(self) -> list[WriteBack]:
-        writes, calls = [], self.lowering.trace.nodes
-        for index, access in enumerate(self.lowering.accesses):
-            for target in written_targets(access):
-                noted = target.storage.facts
-                self.lowering.builder.origin = calls[
-                    min(max(noted.first_write, noted.last_write), len(calls) - 1)
-                ].origin
-                writes.append(WriteBack(index, self.add(self.of(target)), target))
-        self.lowering.builder.origin = calls[-1].origin if calls else None
-        return writes
 
 
 class _Epilogue:
@@ -187,9 +123,9 @@ class _Epilogue:
 
     def _fresh(self, handle: Handle) -> Value:
         value = self.laid_out(self.value_of(handle), handle)
-        return (
-            self._as_leaf(handle, value) if handle in self.lowering.leaves and handle.storage.facts.written else value
-        )
+        leaf = self.lowering.leaves.get(handle)
+        is_other = leaf is not None and (handle.storage.facts.written or self.lowering.read(handle) is not leaf)
+        return self._as_leaf(handle, value) if is_other else value
 
     def _as_leaf(self, handle: Handle, value: Value) -> Value:
         """The graph's own leaf, which collects the gradient of the other results, on this value's memory."""
@@ -309,9 +245,10 @@ class _Epilogue:
         memories = [self.step(aten.alias.default, self.result(new), like=new) for new in self.moves.values()]
         for old, memory in zip(self.moves, memories):
             self.step(handover.rehome, self.replayed[old], memory, self.changes_history(old))
+        bases = {new: self.step(aten.alias.default, given, like=new) for new, given in moved.items() if later}
         for handle in later:
             if handle not in self.moves.values():
-                self.returned[handle] = self._replay_into(moved, handle)
+                self.returned[handle] = self._replay_into(bases, handle)
 
     def build(self, results: Sequence[Any]) -> Lowered:
         for old, new in self.moves.items() if self.lowering.gradients else ():

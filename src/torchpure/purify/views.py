@@ -49,13 +49,17 @@ def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[
     if args and args[0] == layout.dtype:
         return value
     regroups = op is aten.view_as_complex.default or (bool(args) and args[0].itemsize != layout.dtype.itemsize)
+    if regroups and args and surely_equal(layout.count, 0):  # No copy would give it the strides that `view` asks for.
+        shape = [*layout.shape[:-1], layout.shape[-1] * layout.dtype.itemsize // args[0].itemsize]
+        empty: Value = builder.call(aten.zeros.default, shape, dtype=args[0], device=layout.device)
+        return empty
     # Regrouping bytes needs adjacent, aligned elements. Even a value that is no view can have an offset.
     if layout.has_sign or regroups:
         value = builder.packed(value)
     result: Value = builder.call(op, value, *args)
     if op is aten.view_as_real.default and result.differentiable:
-        # Its derivative rejects a gradient at an odd offset, and that of a product makes a new one.
-        result = builder.call(aten.mul.Tensor, result, 1)
+        # Its derivative rejects some offsets and strides of a gradient, and that of a slice makes a new one.
+        result = builder.call(aten.slice_copy.Tensor, result, -1, 0, 2)
     return result
 
 

@@ -12,10 +12,11 @@ from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, items_in, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.layout.layout import Layout, inverse_permutation
-from torchpure.ops import exceptions, on_copies, rehearsal
+from torchpure.ops import exceptions, gradient_rules, on_copies, rehearsal
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.results import Result
 from torchpure.ops.twins import RANDOM_FROM, twin_call, twin_of
+from torchpure.ops.write_checks import error_for_history
 from torchpure.purify import custom_operators
 from torchpure.tracing.trace import Call, Handle, is_differentiable
 
@@ -31,6 +32,8 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         overlapped = [other for _, other in _neighbours(lowering, call)]
         exact = custom_operators.can_lower(lowering, call, overlapped)
         return custom_operators.lower(lowering, call) if exact else lower_on_copies(lowering, call)
+    if facts.outs and call.tracked and lowering.gradients and not lowering.portable:
+        _reject_histories(lowering, call, facts)
     if facts.name in exceptions.SAMPLERS and len(call.operands) == 1:
         return _lower_sampler(lowering, call, facts)
     if _depends_on_memory(lowering, call, facts):
@@ -63,6 +66,14 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     _hand_over(lowering, call, variables_in([result]))
 
 
+def _reject_histories(lowering: Lowering, call: Call, facts: Facts) -> None:
+    """For a call in which an operand has a history that it lacked at capture."""
+    for handle in call.operands:
+        value = lowering.read(handle)
+        if value.differentiable and (message := error_for_history(facts, call.args, call.kwargs, handle)):
+            lowering.builder.append(gradient_rules.reject_history, (message, value), {}, None, effect=True)
+
+
 def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     """Draws into a contiguous tensor, and puts each number where eager would."""
     builder, target = lowering.builder, call.written[0]
@@ -73,7 +84,8 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     if batched and "different" in batched and not _is_whole_batch(target):
         cause = f"{call.op} fills a part of a batch, and eager's numbers for that depend on where `vmap` keeps it."
         raise CaptureError(f"{located(cause, call.origin)}\nDraw a new tensor, and copy it.")
-    if order is None or (call.op is RANDOM_FROM and call.args[2] is None) or (batched and facts.name != "bernoulli_"):
+    unbatchable = batched and not (facts.name == "bernoulli_" and (layout.contiguous or "different" in batched))
+    if order is None or (call.op is RANDOM_FROM and call.args[2] is None) or unbatchable:
         return lower_on_copies(lowering, call)
     if batched:
         old = builder.call(aten.zeros.default, list(layout.shape), dtype=layout.dtype, device=layout.device)

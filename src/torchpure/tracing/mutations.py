@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import OpOverload
+from torchpure._torch.dispatch import autocast_keeps_casts
 from torchpure._torch.operators import has_own_derivative, require
 from torchpure._torch.symbols import example_of, surely_equal
 from torchpure._torch.tensors import is_inference
 from torchpure.ir.graph import items_in, map_nest, variables_in
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import may_overlap
-from torchpure.ops import exceptions
+from torchpure.ops import exceptions, rehearsal
 from torchpure.ops.corrections import resized_layouts
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
@@ -111,6 +112,9 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
     if requires_grad and family.leaf:
         what = "a leaf" if handle.parent is None else "a view of a leaf"
         raise RuntimeError(f"{what} Variable that requires grad is being used in an in-place operation.")
+    if handle.storage.origin.family.leaf and autocast_keeps_casts():
+        recorder.need_autograd()  # Autocast goes on with its earlier cast of a leaf, which it must see as one.
+        recorder.trace.reads_requires_grad = True
     if (
         noted.restricted
         and recorder.grad_mode.ambient
@@ -157,6 +161,8 @@ def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[st
         check_broadcast(args[1].layout.shape if isinstance(args[1], Handle) else (), args[0].layout.shape)
         return Inference([])
     if facts.name in exceptions.SAMPLERS and len(variables_in(args)) == 1:
+        if not surely_equal(args[0].layout.count, 0):
+            rehearsal.check_sampler(facts.name, args[0].layout.dtype)
         return Inference([])
     twin = pure_twin(facts.op)
     if twin is None:

@@ -24,7 +24,7 @@ from torchpure.ops.exceptions import SEE_REQUIRES_GRAD
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
-from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, values
+from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, threads, values
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
 from torchpure.tracing.random_stream import RandomStream
@@ -76,6 +76,8 @@ class Recorder(DispatchMode):
         self.has_signs = False
         """Whether some stand-in has a conjugate or negative bit."""
         self.used_inference_mode = False
+        self.refusals_elsewhere: list[CaptureError] = []
+        """Raised in threads that the program gave work."""
         self.open_bodies = 0
         """How many branches or loops are being recorded."""
         self.closed = False
@@ -169,8 +171,8 @@ class Recorder(DispatchMode):
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return custom_functions.apply(self, function, original, args, kwargs)
 
-    def note_checkpoint(self, entering: bool) -> None:
-        """For `functionalize`, whose trace has no marks."""
+    def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        return threads.watched(self, work)
 
     def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
         """The stand-in is for memory that an array may write at any time."""

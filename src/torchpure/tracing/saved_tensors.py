@@ -19,8 +19,6 @@ def mark(recorder: Recorder, hooks: Any, entering: bool) -> None:
     if isinstance(hooks, RecomputationHooks):
         return
     recomputes = isinstance(hooks, CheckpointHooks)
-    if recorder.live:
-        return recorder.note_checkpoint(entering) if recomputes else None
     if entering:
         recorder.hooks.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
         recorder.add(Saving(None if recomputes else hooks), (), {})

@@ -34,7 +34,11 @@ def session(recorder: Recorder) -> Iterator[None]:
             stack.push(partial(TorchFunctionMode.__exit__, mode))
         try:
             yield
+            if recorder.refusals_elsewhere:
+                raise recorder.refusals_elsewhere[0]
         except Exception as error:
+            if recorder.refusals_elsewhere:
+                raise recorder.refusals_elsewhere[0] from None
             if not is_data_dependent_branch(error):
                 raise
             cause = f"Python needs to know {error.cond}, which depends on a tensor's values."  # type: ignore[attr-defined]

@@ -140,6 +140,12 @@ def _dequantize(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> A
     return recorder.redispatch(aten.to.dtype, *args, torch.float32)
 
 
+def _slice_inverse(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The one view that takes its window from a second tensor."""
+    tensor, model = args[:2]
+    return recorder.redispatch(aten.as_strided.default, tensor, model.shape, model.stride(), model.storage_offset())
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -192,6 +198,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.detach.default: _detach,
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
+    aten.slice_inverse.default: _slice_inverse,
     aten.dequantize.self: _dequantize,
     aten._efficientzerotensor.default: _zero_tensor,
     aten._make_dual.default: _needs_autograd,
