@@ -25,6 +25,33 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "dropout of an expanded leaf after a write": case(
+        POOL, ["[:1].expand(4, 3)" + LEAF, ""], "x1.neg_()", "return F.dropout(x0)"
+    ),
+    "unused call that rejects its dtype": case(COMPLEX, [""], "(x0 + 2).relu_()", dynamic=True),
+    "history for an argument that was reshaped": case(
+        POOL, ["", LEAF], "t = x0[1]", "x0.unsqueeze_(0)", "t[1:] = x1.sum()", "x0 -= 2"
+    ),
+    "saved argument written through .data": case(POOL + LEAF, [""], "y = x0 * x0", "x0.data.add_(1)", "return y"),
+    "saved result written through .data": case(HISTORY, [""], "y = (x0 / 9).exp()", "y.data.round_()", "return y * 2"),
+    "saved mask written through .data": case(
+        HISTORY, [""], "t = torch.ones(4, 3)", "y = x0 * t", "t.data[1] = 0", "return y"
+    ),
+    "saved argument written through a sibling's .data": case(
+        HISTORY, ["", "[1].detach()"], "y = x0 * x0", "x1.data.add_(1)", "return y"
+    ),
+    "write through .data inside a checkpoint": case(
+        HISTORY,
+        [""],
+        "def rounded(x): y = (x / 9).exp(); y.data.round_(); return y * x",
+        "return checkpoint(rounded, x0, use_reentrant=False)",
+    ),
+    "draw like a custom operator's result": case(
+        "ramp(2, n, 2, m).contiguous(memory_format=torch.channels_last)",
+        ["[1:]"],
+        "x0.index_add_(0, torch.tensor([0]), x0 * 2)",
+        "return F.dropout(scaled(None, x0.expand(2, *x0.shape)))",
+    ),
     "view of an argument given another shape": case(POOL, ["", "[0, 0]"], "x1.data = x0", "return x1[2, :]"),
     "empty tensor seen as a wider dtype": case(
         POOL, [".view(-1)[:0]"], "return x0[:1].unsqueeze_(0).view(torch.int64)"
@@ -313,6 +340,9 @@ def test_hard_cases_match_eager_under_a_transform(name, transform):
 
 BRANCH = "if x0.sum() > -99: pass"
 LIVE_CASES = {
+    "argument in other memory, reshaped and written after a branch": case(
+        HISTORY, [""], "x0.data = x0.data * 2", "x0.squeeze_()", "t = x0.flatten()", BRANCH, "t.add_(t)"
+    ),
     "view of a detached tensor with a history, written after a branch": case(
         HISTORY, [""], "t = (x0 * 1).detach()", "t.add_(x0 * 2)", "v = t[0]", BRANCH, "v.mul_(3)", "return t * 1"
     ),
@@ -459,3 +489,25 @@ def test_a_reentrant_checkpoint_is_declined_when_a_sibling_gives_its_operand_a_h
 def test_an_empty_new_leaf_is_a_leaf(subject):
     sample = case(POOL, ["[:0]", LEAF], "return x0[:, 1:].clone().requires_grad_()")
     assert run(sample, subject) == SAME
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+@pytest.mark.parametrize("target", ["x0", "x1"])
+def test_a_write_through_data_to_what_a_checkpoint_has_read_gives_no_wrong_gradient(target, subject):
+    lines = "y = checkpoint(block, x0, use_reentrant=False)", f"{target}.data.add_(1)", "return y"
+    verdict = run(case(POOL + LEAF, ["", "[1].detach()"], *lines), subject)
+    assert verdict in (SAME, Verdict("declined", "what a checkpoint has read"))
+
+
+def test_an_argument_becomes_a_leaf_in_a_call_that_writes_its_neighbour():
+    def function(first, second):
+        first.requires_grad_()
+        second.add_(1)
+        return first * first
+
+    program, pool = torchpure.capture(function, (torch.ones(2), torch.ones(2))), torch.full((4,), 3.0)
+    first, second = pool[:2].detach(), pool[2:].detach()
+    program(first, second).sum().backward()
+    assert (first.grad.tolist(), second.tolist()) == ([6, 6], [4, 4])
+    with pytest.raises(torchpure.GuardError):
+        program(second, second)

@@ -36,6 +36,7 @@ REFUSALS = (
     "Autograd loses track of this view",
     "computed from it outside the function",
     "A reentrant checkpoint follows",
+    "what a checkpoint has read",
     "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"
@@ -68,6 +69,7 @@ def known_difference(sample, eager_error, error):
         and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
         "a sibling that became a leaf": "a leaf Variable" in ours and ".requires_grad_(True)" in sample.source,
         "a detached inference tensor": eager_error is None and "update to inference" in ours,
+        "a subclass in inference mode": sample.features.subclasses and sample.features.dynamic and "Cannot set" in ours,
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
         "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
         "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,
@@ -88,8 +90,6 @@ def of_report(report, sample):
     only_gradients = all(item.kind == "gradient" for item in report.differences)
     if only_gradients and "eager gives a history that autograd refuses" in report.differences[0].detail:
         return Verdict("known", "a stale piece")
-    if only_gradients and ".data" in sample.source and "modified by an inplace operation" in str(report):
-        return Verdict("known", "a saved tensor written through .data")
     if only_gradients and UNTRACKED_VIEW.search(sample.source) and all(map(_is_empty_history, report.differences)):
         return Verdict("known", "a view that only seems to require a gradient")
     if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):

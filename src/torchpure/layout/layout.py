@@ -110,6 +110,16 @@ class Layout:
         return tuple(next(ranked) if dim in self.long_dims else dim for dim in range(len(self.shape)))
 
     @cached_property
+    def copy_order(self) -> tuple[int, ...]:
+        """The order that `empty_like` gives. A dimension whose stride is zero stays where it is."""
+        if not self.repeated_dims:
+            return self.order
+        strides = list(map(generic_example_of, self.strides))
+        moving = [dim for dim, stride in enumerate(strides) if stride]
+        ranked = iter(sorted(moving, key=lambda dim: (-strides[dim], dim not in self.long_dims)))
+        return tuple(next(ranked) if stride else dim for dim, stride in enumerate(strides))
+
+    @cached_property
     def dense(self) -> bool:
         """Whether the elements fill a block of memory, each once."""
         expected: Size = 1

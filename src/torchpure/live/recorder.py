@@ -35,6 +35,7 @@ from torchpure.tracing.addresses import storage_of
 from torchpure.tracing.grad_mode import GradMode
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
+from torchpure.tracing.saved_tensors import note_recomputed
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
@@ -144,7 +145,7 @@ class LiveRecorder(Recorder):
             return
         trace, start = self.checkpoints.pop()
         calls = [*trace.nodes[start:], *(() if trace is self.trace else self.trace.nodes)]
-        self.recomputes_writes |= any(handle.storage.space is not None for call in calls for handle in call.written)
+        self.recomputes_writes |= note_recomputed(calls)
 
     @contextmanager
     def as_caller(self, gradients: bool) -> Iterator[None]:

@@ -137,7 +137,8 @@ class Builder:
         own = value.layout
         if own.has_strides_of(layout) and (own.conjugate, own.negative) == (layout.conjugate, layout.negative):
             return value
-        return self.permute(self.packed(self.permute(value, layout.order)), inverse_permutation(layout.order))
+        order = layout.copy_order
+        return self.permute(self.packed(self.permute(value, order)), inverse_permutation(order))
 
 
 _DESCRIBED = (Value, Result, Layout)

@@ -146,6 +146,11 @@ def replace_data(tensors: Sequence[Tensor], data: Tensor) -> None:
         tensor.data = data.detach()
 
 
+def write_unseen(tensor: Tensor, value: Tensor) -> None:
+    if not transforms_are_active():
+        tensor.data.copy_(value.detach())
+
+
 def as_leaves(values: list[Tensor]) -> list[Tensor]:
     return values if transforms_are_active() else [value.detach().requires_grad_() for value in values]
 
@@ -169,7 +174,7 @@ def reject_history(message: str, operand: Tensor) -> None:
 
 def collect_for(tensor: Tensor, leaf: Tensor) -> None:
     """Makes the tensor require a gradient, and gives it those of the leaf that has stood for it."""
-    if not transforms_are_active():
+    if leaf is not tensor and not transforms_are_active():
         leaf.register_hook(tensor.requires_grad_().backward)
 
 

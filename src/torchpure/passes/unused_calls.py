@@ -38,6 +38,9 @@ def _may_raise(node: Node, facts: Facts) -> bool:
         return True
     small = all(isinstance(value, Value) and not value.layout.symbolic for value in node.results)
     small = small and sum(value.layout.count for value in node.results) <= rehearsal.SMALL
-    if not small or not rehearsal.is_possible(facts, node.args, node.kwargs):
+    if small and rehearsal.is_possible(facts, node.args, node.kwargs):
+        return rehearsal.error_of(facts, node.args, node.kwargs) is not None
+    if not (facts.pointwise and facts.builtin):
         return False
-    return rehearsal.error_of(facts, node.args, node.kwargs) is not None
+    # A miniature shows whether the kernel takes these dtypes.
+    return isinstance(rehearsal.error_of(facts, *rehearsal.in_miniature(node.args, node.kwargs)), NotImplementedError)

@@ -233,7 +233,7 @@ class _Epilogue:
 
     def move_inputs(self, results: list[Handle]) -> None:
         """Results in an input's old memory are taken before, and those that view the moved input after."""
-        moved = {new: self.replayed[old] for old, new in self.moves.items() if new.family_base is new}
+        moved = {new.family_base for new in self.moves.values() if new.is_base}
         later = {
             handle: None
             for handle in (results if moved else ())
@@ -243,12 +243,15 @@ class _Epilogue:
             if handle not in later:
                 self.result(handle)
         memories = [self.step(aten.alias.default, self.result(new), like=new) for new in self.moves.values()]
-        for old, memory in zip(self.moves, memories):
+        views: dict[Handle, Value] = {}
+        for (old, new), memory in zip(self.moves.items(), memories):
             self.step(handover.rehome, self.replayed[old], memory, self.changes_history(old))
-        bases = {new: self.step(aten.alias.default, given, like=new) for new, given in moved.items() if later}
+            for view in (new.family_base, new) if later and new.is_base else ():
+                place = view.layout.shape, view.layout.strides, view.offset - new.offset
+                views[view] = self.step(handover.window, self.replayed[old], *place, like=view)
         for handle in later:
             if handle not in self.moves.values():
-                self.returned[handle] = self._replay_into(bases, handle)
+                self.returned[handle] = self._replay_into(views, handle)
 
     def build(self, results: Sequence[Any]) -> Lowered:
         for old, new in self.moves.items() if self.lowering.gradients else ():
@@ -270,9 +273,8 @@ class _Epilogue:
         # A write that autograd does not see must not undo one that it does.
         for write in sorted(self.writes, key=_is_tracked):
             self.write_back(write)
-        for handle, given in zip(self.trace.inputs, self.given) if self.lowering.leaves else ():
-            if (leaf := self.lowering.leaves.get(handle)) is not None:
-                self.step(gradient_rules.collect_for, given, self.receive(self.outputs.add(leaf)))
+        for handle, leaf in self.lowering.flagged.items():
+            self.step(gradient_rules.collect_for, self.replayed[handle], self.receive(self.outputs.add(leaf)))
         self.change_metadata()
         self.move_inputs([item for item in results if isinstance(item, Handle)])
         returned = [

@@ -9,7 +9,7 @@ import torch
 
 from torchpure._torch.dispatch import forward_mode_is_active
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Node, Value, map_variables, variables_in
+from torchpure.ir.graph import Node, Value, map_variables
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import Hook
@@ -20,6 +20,7 @@ from torchpure.purify.hooks import lower_hook
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.memory import Memory
+from torchpure.purify.saved import Saved
 from torchpure.purify.sharing import Access
 from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace, is_differentiable
 
@@ -45,23 +46,25 @@ class GradientLowering(Lowering):
         """Results that must be no views."""
         self.tangents = True
         """Whether forward mode sees the present call."""
-        self.doomed: list[Value] = []
-        """Operands of the present call that eager overwrites before the backward pass."""
+        self.saved = Saved(self)
         self.before_leaf: set[Handle] = set()
         """Relatives of an input from before it came to require a gradient. Theirs does not reach it."""
-        self.may_be_saved: dict[Handle, list[Value]] = {}
-        """What calls were given for a tensor that `.data =` changes later. Eager's backward pass sees that change."""
 
     def for_body(self) -> Self:
         inner = super().for_body()
-        inner.doomed, inner.may_be_saved, inner.edges = [], {}, Edges(inner)
+        inner.saved, inner.edges = Saved(inner, in_body=True), Edges(inner)
         return inner
+
+    def run(self) -> None:
+        super().run()
+        self.saved.catch_up()
 
     def lower(self, call: Call) -> None:
         self.tangents = call.tangents
         super().lower(self.edges.with_targets_on_base(call) if call.written and call.tracked else call)
         self.tangents = True
         self.edges.note(call)
+        self.saved.after(call)
 
     def tells_views_apart(self, handle: Handle) -> bool:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
@@ -194,36 +197,13 @@ class GradientLowering(Lowering):
         if not call.tracked:
             return self.without_gradient(value) if call.tangents else self.detach(value)
         is_view = bool(call.results) and call.results[0].view is call
-        overwritten, replaced = self._overwritten(handle, self.position), handle in self.trace.successors
-        if is_view or handle in call.written or not (overwritten or replaced):
-            return value
-        value = self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable)
-        if overwritten:
-            self.doomed.append(value)
-        if replaced:
-            self.may_be_saved.setdefault(handle, []).append(value)
-        return value
-
-    def _overwritten(self, handle: Handle, since: int) -> bool:
-        memory = self.memories.get(handle.storage) if isinstance(handle, Handle) else None
-        members = memory.members if memory is not None else [handle] if isinstance(handle, Handle) else []
-        return any(member.storage.facts.last_write >= since for member in members)
+        return value if is_view or handle in call.written else self.saved.operand(handle, value)
 
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
-        doomed, self.doomed = self.doomed, []
-        values = variables_in([result])
-        if not any(value.differentiable for value in values):
-            return result
-        replaced = {}
-        for value, handle in zip(values, variables_in([handles])):
-            if call.tracked and self._overwritten(handle, self.position + 1):
-                replaced[value] = self.rule(gradient_rules.with_own_version, value, differentiable=value.differentiable)
-        if doomed or replaced:
-            self.builder.append(gradient_rules.expire, ([*doomed, *replaced],), {}, None, effect=True)
-        return map_variables(result, lambda value: replaced.get(value, value))
+        return self.saved.results(call, result, handles)
 
     def copied(self, call: Call, target: Handle, value: Value) -> Value:
-        self.doomed.clear()
+        self.saved.doomed.clear()
         if not call.tracked or not is_differentiable(target.layout.dtype):
             return value
         old = self.read(target)
@@ -267,14 +247,19 @@ class GradientLowering(Lowering):
             else call.op
         )
         values = self.builder.append(op, args, {}, args[0], effect=op is gradient_rules.require_gradients)
-        for handle, value, old in zip(call.written, values, args[0]):
-            value.base = old.base or old
+        for handle, value, before in zip(call.written, values, args[0]):
+            value.base = before.base or before
             value.differentiable |= op in (gradient_rules.as_leaves, gradient_rules.require_gradients)
             self._regrade(handle, value)
             if op is gradient_rules.as_leaves:
                 self.leaves[handle] = value
+            if call.op is gradient_rules.require_gradients and not before.differentiable:
+                self.flagged[handle] = value
         if call.op is gradient_rules.with_gradients_of:
-            self._succeed(call.args[1][0], call.written[0], args[0][0])
+            old, new = call.args[1][0], call.written[0]
+            self.saved.succeed(old, new, args[0][0])
+            if old in self.leaves:
+                self.leaves[new] = self.leaves[old]
 
     def _rule_for_input(self, handle: Handle, value: Value) -> Any:
         """For `requires_grad_()`. Where the graph has only a copy of the input, a new leaf stands for it."""
@@ -285,14 +270,6 @@ class GradientLowering(Lowering):
         self.before_leaf.update(other for other in others if other.family is handle.family and other is not handle)
         is_own = value is self.values[handle] and handle.storage.place not in self.moving
         return gradient_rules.require_gradients if is_own else gradient_rules.as_leaves
-
-    def _succeed(self, old: Handle, new: Handle, data: Value) -> None:
-        """After `.data =`, the two handles are one tensor."""
-        if old in self.leaves:
-            self.leaves[new] = self.leaves[old]
-        if saved := self.may_be_saved.pop(old, None):
-            self.may_be_saved[new] = saved
-            self.builder.append(gradient_rules.replace_data, (list(saved), data), {}, None, effect=True)
 
     def _regrade(self, handle: Handle, value: Value) -> None:
         """Only the handle's own family sees the new history, and no value changes."""

@@ -40,6 +40,8 @@ class Lowering:
         self.position = 0
         self.leaves: dict[Handle, Value] = {}
         """The tensors that the program makes require a gradient, as they were then."""
+        self.flagged: dict[Handle, Value] = {}
+        """The inputs that the program makes require a gradient, each with the leaf that stands for it."""
         self.outside_hooks: list[tuple[Any, Handle, list[Value]]] = []
         """Each with the input that it is on, and the values that it closes over."""
 

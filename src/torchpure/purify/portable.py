@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from torchpure.ir.graph import Value
+from torchpure.ir.graph import Value, variables_in
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import call_on_copies
 from torchpure.purify.gradients import GradientLowering
@@ -64,6 +64,8 @@ class PortableLowering(GradientLowering):
         return self.read(handle) if call.tracked else self.detach(self.read(handle))
 
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
+        if call.tracked and any(map(self.saved.changes_unseen, call.operands)):
+            self.doubtful += [value for value in variables_in([result]) if value.differentiable]
         return result
 
     def copied(self, call: Call, target: Handle, value: Value) -> Value:

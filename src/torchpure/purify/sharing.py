@@ -10,6 +10,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.origin import located
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
+from torchpure.ops import gradient_rules
 from torchpure.purify.memory import holds
 from torchpure.tracing.trace import Handle, Storage, Trace
 
@@ -23,6 +24,8 @@ class Access:
 
     handle: Handle
     last_read: int = -1
+    reaches_backward: bool = False
+    """Whether it is written through `.data`, so that a backward pass would use the new values."""
     outside: set[Handle] = field(default_factory=set)
     """Windows that leave the input's own elements."""
     around: Handle | None = None
@@ -40,7 +43,8 @@ class Access:
 
     def matters_to(self, other: Access) -> bool:
         """Whether the result would change if this input's writes reached the other."""
-        return self.first_write >= 0 and (other.first_write >= 0 or other.last_read >= self.first_write)
+        since = 0 if self.reaches_backward else self.first_write
+        return self.first_write >= 0 and (other.first_write >= 0 or other.last_read >= since)
 
     def written_windows(self) -> list[Window]:
         windows = {
@@ -62,6 +66,9 @@ def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
             _find_surroundings(access)
     if any(access.first_write >= 0 for access in accesses.values()):
         _find_reads(trace, accesses, read_at_end)
+        if not trace.spent and any(handle.family.requires_grad for handle in trace.inputs):
+            for storage, access in accesses.items():
+                access.reaches_backward = storage.facts.last_write > storage.facts.last_version_move
         _merge(trace, list(accesses.values()))
     return list(accesses.values())
 
@@ -82,13 +89,16 @@ def _find_surroundings(access: Access) -> None:
 
 
 def _find_reads(trace: Trace, accesses: dict[Storage, Access], read_at_end: Sequence[Handle]) -> None:
+    flagged: list[Handle] = []
     for position, call in enumerate(trace.nodes):
+        if call.op is gradient_rules.require_gradients:
+            flagged += call.written  # A later write may meet a leaf.
         results = call.results
         if not (results and results[0].view is call):
             for operand in call.operands:
                 if isinstance(operand, Handle) and (access := accesses.get(operand.storage)) is not None:
                     access.last_read = position
-    for handle in read_at_end:
+    for handle in (*read_at_end, *flagged):
         if handle.storage in accesses:
             accesses[handle.storage].last_read = len(trace.nodes)
 

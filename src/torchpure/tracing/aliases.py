@@ -169,7 +169,8 @@ def note_reshaped(recorder: Recorder, new: Handle, requires_grad: bool = False) 
         recorder.trace.lost_gradient = "it transposes a tensor in place under no_grad, unseen by that tensor's history"
     noted, new.view.tracked = new.storage.noting(), True
     noted.reshaped[new] = with_same_arguments(new.view.op, f"{facts_of(new.view.op).name}_")
-    noted.last_write = len(recorder.trace.nodes) - 1 if family.versioned else noted.last_write
+    if family.versioned:
+        noted.last_write = noted.last_version_move = len(recorder.trace.nodes) - 1
 
 
 def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch.memory_format | None) -> Handle:

@@ -76,6 +76,7 @@ def _reshape_in_place(mode: Interceptor, function: Any, args: Any, kwargs: dict[
     tensors.swap_contents(tensor, view)
     tensor.handle, view.handle = view.handle, before
     torch.autograd.graph.increment_version(tensor)
+    recorder.became_views.add(id(tensor))
     return tensor
 
 

@@ -46,6 +46,9 @@ class Interceptor(TorchFunctionMode):
             named = {name: swap(item) for name, item in kwargs.items()}
             foreign = foreign or recorder.trace.has_subclasses
         recorder.autocast = dispatch.autocast_keys()
+        if recorder.became_views and swapped and id(swapped[0]) in recorder.became_views:
+            # Until its history is read, a view passes for a leaf if its base has just got one.
+            getattr(swapped[0], "grad_fn", None)
         handler = HANDLERS.get(function)
         try:
             if handler is not None:

@@ -82,7 +82,12 @@ def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: boo
     noted, position = handle.storage.noting(), len(recorder.trace.nodes) - 1
     noted.written.append(handle)
     noted.first_write = position if noted.first_write < 0 else noted.first_write
-    noted.last_write = position if versioned and not _is_unsafe_piece(handle) else noted.last_write
+    if versioned and not _is_unsafe_piece(handle):
+        noted.last_write = position
+        if handle.family.versioned:
+            noted.last_version_move = position
+        elif noted.recomputed:
+            recorder.trace.lost_gradient = "it writes through `.data` what a checkpoint has read, and will read again"
     noted.tracked_write |= tracked and handle.family is handle.storage.origin.family
     noted.versioned_write |= versioned and handle.family.versioned
 

@@ -75,6 +75,8 @@ class Recorder(DispatchMode):
         """For a constant that was made from a NumPy array: the array's memory, and what that held."""
         self.has_signs = False
         """Whether some stand-in has a conjugate or negative bit."""
+        self.became_views: set[int] = set()
+        """The ids of the stand-ins that autograd takes for views only because they were reshaped in place."""
         self.used_inference_mode = False
         self.refusals_elsewhere: list[CaptureError] = []
         """Raised in threads that the program gave work."""

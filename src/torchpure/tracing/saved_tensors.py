@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import check_backward_validity, checkpoint
 
 from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
 from torchpure.ops.gradient_rules import Saving, end_of_saving
+from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -23,21 +25,28 @@ def mark(recorder: Recorder, hooks: Any, entering: bool) -> None:
         recorder.hooks.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
         recorder.add(Saving(None if recomputes else hooks), (), {})
         return
-    if recomputes and _writes_inputs(recorder):
+    if recomputes and note_recomputed(_present_block(recorder)):
         recorder.trace.lost_gradient = "a checkpointed function writes its inputs or state, and backward does so again"
     recorder.add(end_of_saving, (), {})
 
 
-def _writes_inputs(recorder: Recorder) -> bool:
-    """Since the block that is ending began."""
+def _present_block(recorder: Recorder) -> Iterator[Call]:
     depth = 1
     for call in reversed(recorder.trace.nodes):
         depth += (call.op is end_of_saving) - isinstance(call.op, Saving)
         if not depth:
             break
-        if any(handle.storage.space is not None for handle in call.written):
-            return True
-    return False
+        yield call
+
+
+def note_recomputed(block: Iterable[Call]) -> bool:
+    """For the calls of a checkpoint. Returns whether they write an input."""
+    calls = list(block)
+    made = {handle for call in calls for handle in call.results}
+    for handle in (operand for call in calls for operand in call.operands if isinstance(operand, Handle)):
+        if handle.storage.origin not in made:
+            handle.storage.noting().recomputed = True
+    return any(handle.storage.space is not None for call in calls for handle in call.written)
 
 
 def _hides_a_history(recorder: Recorder) -> bool:

@@ -77,7 +77,11 @@ class StorageFacts:
     written: list[Handle] = field(default_factory=list)
     first_write: int = -1
     last_write: int = -1
-    """The position of the last write that would spoil a tensor saved for backward."""
+    """The position of the last write that would reach a tensor saved for backward."""
+    last_version_move: int = -1
+    """Likewise, if autograd would notice. It does not through `.data`."""
+    recomputed: bool = False
+    """Whether a checkpoint reads it from outside, and so again during backward."""
     tracked_write: bool = False
     """Whether a write became part of the first tensor's own history."""
     versioned_write: bool = False

@@ -66,9 +66,9 @@ class Machine:
 
     def in_order(self, value: Value, layout: Layout) -> Value:
         """Dense in the layout's order of dimensions. Copies only if it is not."""
-        permuted = self._permute(value, layout.order)
+        permuted = self._permute(value, layout.copy_order)
         packed = self._view(aten.contiguous.default, permuted, permuted.layout.shape)
-        return self._permute(packed, inverse_permutation(layout.order))
+        return self._permute(packed, inverse_permutation(layout.copy_order))
 
     def locate(self, root: Held, home: Place) -> Place:
         """Where a place in the tree of homes is, now that `root` holds the root of that tree."""

@@ -157,6 +157,7 @@ def record_body(
         # To the rest of the trace, the write happens where the operator will stand.
         noted.first_write = min(noted.first_write, start)
         noted.last_write = -1 if is_own else min(noted.last_write, start)
+        noted.last_version_move = min(noted.last_version_move, noted.last_write)
     # A gradient rule counts as a write to the handles that it regrades, but changes no memory.
     writers = [call for call in calls if isinstance(call.op, OpOverload | HigherOrderOperator)]
     written = dict.fromkeys(handle for call in writers for handle in call.written if handle.storage not in made)
