@@ -420,3 +420,19 @@ def test_exports_leak_nothing():
 
     before = live_objects(10)
     assert live_objects(200) - before < 100
+
+
+def test_written_state_that_is_rebound_to_shared_memory_is_declined():
+    class Twins(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Buffer(torch.ones(1)), torch.nn.Buffer(torch.ones(1))
+
+        def forward(self, x):
+            self.first.add_(1)
+            result = self.second * 2
+            self.second = self.first = self.first + x
+            return result
+
+    with pytest.raises(torchpure.CaptureError, match="memory that other state gets too"):
+        torchpure.export(Twins(), (torch.ones(1),))

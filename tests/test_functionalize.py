@@ -320,3 +320,19 @@ def test_forward_mode_inside_takes_a_mask():
 
 def test_detach_has_its_gradient_without_views():
     agrees(lambda x: x.detach() * x, torch.ones(2, requires_grad=True), remove="mutations_and_views")
+
+
+def test_an_error_for_values_reaches_the_functions_own_handler():
+    def function(matrix):
+        try:
+            return torch.linalg.cholesky(matrix)
+        except RuntimeError:
+            return torch.linalg.cholesky(matrix + 10 * torch.eye(2))
+
+    assert torchpure.functionalize(function)(-torch.eye(2)).tolist() == [[3, 0], [0, 3]]
+
+
+def test_a_result_is_the_tensor_that_was_left_in_state():
+    state = {}
+    result = torchpure.functionalize(lambda x: state.setdefault("last", x * 2))(torch.ones(2))
+    assert result is state["last"] and result.tolist() == [2, 2]

@@ -434,3 +434,29 @@ def test_own_rules_may_write_and_may_call_their_operator():
 def test_a_rule_with_a_wrong_result_is_reported():
     with pytest.raises(torchpure.CaptureError, match=r"decomposition of aten.sin.default returns float64\[3\]"):
         torchpure.capture(torch.sin, (ramp(3),), decompositions={aten.sin.default: lambda x: x.double().cos()})
+
+
+@torch.library.custom_op("autocast_test::square", mutates_args=())
+def matrix_square(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix @ matrix
+
+
+matrix_square.register_fake(torch.empty_like)
+
+
+def test_autocast_inside_a_custom_operator_is_followed_or_declined():
+    function, matrix = torch.autocast("cpu")(lambda matrix: matrix_square(matrix)), torch.full((1, 1), 1.001)
+    torch.testing.assert_close(torchpure.functionalize(function)(matrix), function(matrix))
+    with pytest.raises(torchpure.CaptureError, match="register_autocast"):
+        torchpure.capture(function, (matrix,))
+    assert torchpure.check(function, (matrix.bfloat16(),)).ok
+
+
+def test_the_first_call_of_an_observer_sizes_its_statistics():
+    def function(x, low, high, scale, zero_point):
+        on = torch.ones(1, dtype=torch.int64)
+        return torch.fused_moving_avg_obs_fake_quant(x, on, on, low, high, scale, zero_point, 0.1, -128, 127, 0, True)
+
+    state = torch.empty(0), torch.empty(0), torch.ones(1), torch.zeros(1, dtype=torch.int32)
+    report = torchpure.check(function, (torch.randn(3, 2), *state))
+    assert report.ok, report

@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
+import itertools
 import pickle
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -270,3 +273,77 @@ def test_other_work_in_another_thread_is_left_alone(elsewhere):
         return x * 3
 
     assert torchpure.capture(function, (ramp(2),))(-ramp(2)).tolist() == [-3, -6]
+
+
+def test_a_capture_keeps_what_another_thread_changes():
+    work, started, finish = types.SimpleNamespace(factor=2, done=[]), threading.Event(), threading.Event()
+
+    def function(x):
+        started.set()
+        finish.wait(120)
+        return x * work.factor
+
+    with ThreadPoolExecutor(1) as pool:
+        captured = pool.submit(torchpure.capture, function, (ramp(2),))
+        started.wait(120)
+        work.done.append("job")
+        finish.set()
+    assert captured.result()(ramp(2)).tolist() == [2, 4] and work.done == ["job"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: itertools.cycle([1, 2, 3]), lambda: map(float, range(9)), itertools.count, lambda: enumerate("ab" * 9)],
+)
+@pytest.mark.parametrize("used", [0, 4])
+def test_an_iterator_that_wraps_another_is_declined(make, used):
+    numbers = make()
+    list(itertools.islice(numbers, used))
+    with pytest.raises(torchpure.CaptureError, match="draws from `numbers`"):
+        torchpure.capture(lambda x: (x, next(numbers)), (ramp(2),))
+
+
+def test_a_cached_function_keeps_no_stand_in():
+    table = functools.cache(lambda count: torch.arange(count))
+    program = torchpure.capture(lambda x: x + table(2), (ramp(2),))
+    assert table(2).tolist() == [0, 1] and program(ramp(2)).tolist() == [1, 3]
+
+
+def test_an_attribute_of_an_argument_is_guarded():
+    def with_scale(scale, note):
+        x = ramp(2)
+        x.scale, x.note = scale, note
+        return x
+
+    program = torchpure.capture(lambda x: x * x.scale, (with_scale(2, "first"),))
+    assert program(with_scale(2, "second")).tolist() == [2, 4]
+    with pytest.raises(torchpure.GuardError, match=r"x\.scale"):
+        program(with_scale(3, "first"))
+
+
+def test_an_array_on_a_written_tensor_is_declined():
+    array = ramp(2).numpy()
+    tensor = torch.from_numpy(array)
+    with pytest.raises(torchpure.CaptureError, match="shares memory with the array `array`"):
+        torchpure.capture(lambda x: x * tensor.add_(1) * float(array[0]), (ramp(2),))
+
+
+def test_the_default_generators_own_methods_are_followed_or_declined():
+    def function(x):
+        state = torch.default_generator.get_state()
+        first = torch.rand(2)
+        torch.default_generator.set_state(state)
+        return x + (first - torch.rand(2))
+
+    assert torchpure.functionalize(function)(ramp(2)).tolist() == [1, 2]
+    with pytest.raises(torchpure.CaptureError, match="default_generator"):
+        torchpure.capture(function, (ramp(2),))
+
+
+def test_a_dynamic_capture_gives_back_its_symbols():
+    shapes = ({0: torch.export.Dim.AUTO},)
+    environment = weakref.ref(torchpure.capture(torch.sin, (ramp(3),), dynamic_shapes=shapes).stages.shapes.environment)
+    for size in range(2, 300):  # PyTorch remembers its last few hundred questions.
+        torchpure.capture(torch.sin, (ramp(size),), dynamic_shapes=shapes)
+    gc.collect()
+    assert environment() is None

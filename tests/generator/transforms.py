@@ -60,6 +60,14 @@ def vmap_drawing_apart(function):
     return vmap(function, "different")
 
 
+def grad_of_vmap(function):
+    return grad(vmap(function))
+
+
+def vmap_of_grad(function):
+    return vmap(grad(function))
+
+
 def second_derivative(function):
     def run(*pools):
         pools = [pool.clone().requires_grad_() for pool in pools]
@@ -138,7 +146,7 @@ def _unless_faulty(subject, transform, sample):
     return Verdict("skipped") if transform.__name__ in sample.faults else subject(transform, sample)
 
 
-_FUNCTIONAL = (grad, vjp, jvp, vmap, vmap_drawing_apart)
+_FUNCTIONAL = (grad, vjp, jvp, vmap, vmap_drawing_apart, grad_of_vmap, vmap_of_grad)
 TRANSFORMS = {
     **{f"{t.__name__} of functionalize": partial(_unless_faulty, around_functionalize, t) for t in _FUNCTIONAL},
     **{f"functionalize of {t.__name__}": partial(_unless_faulty, inside_functionalize, t) for t in _FUNCTIONAL},

@@ -46,3 +46,8 @@ def node_hooks(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:
     for handle in handles:
         handle.remove()
     return before, after
+
+
+def is_multi_gradient_hook(hook: Any) -> bool:
+    """It asks the engine about the nodes that it was registered with."""
+    return "_will_engine_execute_node" in getattr(getattr(hook, "__code__", None), "co_names", ())

@@ -33,6 +33,8 @@ no_dispatch = _C._DisableTorchDispatch
 transforms_are_active = _C._are_functorch_transforms_active
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_batched = _functorch.is_batchedtensor
+is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
+"""As by `is_grads_batched`, which has a `vmap` of its own."""
 outlived_its_transform = _C._functorch.is_dead_tensor_wrapper
 custom_function_call = autograd_function.custom_function_call
 """Takes a custom Function down through the transforms, to its own `apply`."""

@@ -23,11 +23,15 @@ from torchpure.ir.origin import Frame, is_machinery
 IntegerWrapper: Any = dynamic_shapes._IntWrapper
 GENERIC = 2
 """A trace takes each size to be at least this, so that no size broadcasts or empties a tensor."""
+_REMEMBERING = [m for m in vars(ShapeEnv).values() if hasattr(m, "cache_info") and m.cache_info().maxsize is None]
+"""These would keep every environment alive."""
 
 
 class Environment(ShapeEnv):
     def __init__(self) -> None:
         super().__init__(duck_shape=False, prefer_deferred_runtime_asserts_over_guards=False)
+        for method in _REMEMBERING:
+            method.cache_clear()
         self.decisions: dict[Any, Any] = {}
         """What user code was told, also where that needed no guard."""
         self.lines: dict[Any, Frame] = {}

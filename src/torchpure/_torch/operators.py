@@ -132,3 +132,9 @@ def backend_settings() -> tuple[Any, ...]:
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_math_sdp_enabled(),
     )
+
+
+def python_body_of(op: OpOverload) -> Any:
+    """The code of the function that `torch.library.custom_op` made this operator from, if it did."""
+    definition = OPDEFS.get(op.name())
+    return getattr(getattr(definition, "_init_fn", None), "__code__", None)

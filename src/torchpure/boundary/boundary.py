@@ -22,7 +22,7 @@ from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
 from torchpure.tracing.ancestry import DESCENDS, DESCENDS_REMEDY, descends
 from torchpure.tracing.recording import Recording
-from torchpure.tracing.structure import Leaf, mismatch
+from torchpure.tracing.structure import Leaf, mismatch, same_constant
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import is_differentiable
 
@@ -115,6 +115,9 @@ class Boundary:
                     break
         else:
             verdict = self._judge(entry.tensors, parts, numbers)
+        for position, name, value in self.recording.attributes:
+            if not same_constant(value, getattr(entry.tensors[position], name, None)):
+                raise mismatch(f"{self.recording.inputs[position].name}.{name}", "the example's value", "another")
         for sources, targets in self.trace.differentiations:
             if descends(entry.tensors, sources, targets):
                 raise GuardError(f"{DESCENDS} {DESCENDS_REMEDY}")

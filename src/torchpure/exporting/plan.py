@@ -127,6 +127,8 @@ class Plan:
         news = dict(zip(recording.leaf_names[recording.result_count :], recording.leaves[recording.result_count :]))
         sharers = Counter(access.group for access in self.accesses)
         shared = {value for value, access in zip(self.graph.inputs, self.accesses) if sharers[access.group] > 1}
+        written = {value for value, access in zip(self.graph.inputs, self.accesses) if access.first_write >= 0}
+        holders = Counter(new.storage for new in news.values() if isinstance(new, Handle))
         for holder, key, _, name in recording.updates:
             if not isinstance(holder, Holder):
                 continue
@@ -142,6 +144,9 @@ class Plan:
                     if len(places) > 1 or member.value in shared:
                         cause = f"The program rebinds `{path}`, which shares its memory."
                         raise decline(cause, "write it in place", self._maker_of(new))
+                    if holders[new.storage] > 1 and member.value in written:
+                        cause = f"The program writes `{path}`, and rebinds it to memory that other state gets too."
+                        raise decline(cause, "assign a clone", self._maker_of(new))
                     if member.value is None:
                         member.value = Value(Layout.of(part))
                         self.graph.inputs.append(member.value)

@@ -34,7 +34,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
             raise
         with no_function_modes():
             by_history = (
-                (recorder.trace.has_subclasses or recorder.recomputes_writes)
+                (recorder.trace.has_subclasses or recorder.needs_history)
                 and recorder.grad_mode.ambient
                 and not recorder.trace.spent
             )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload, patches, tensors
-from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
+from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks, without_saved_tensor_hooks
 from torchpure._torch.dispatch import (
     Surroundings,
     forward_mode_is_active,
@@ -28,11 +28,14 @@ from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.live.segments import bypassed_handles, run_segment
 from torchpure.live.temporaries import Temporaries, Temporary, is_temporary
+from torchpure.ops import exceptions
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.passes.pipeline import Passes
+from torchpure.tracing import bytecode
 from torchpure.tracing.addresses import storage_of
 from torchpure.tracing.grad_mode import GradMode
+from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
 from torchpure.tracing.saved_tensors import note_recomputed
@@ -51,6 +54,10 @@ def _set_grad_enabled(enabled: bool) -> None:
 
 def _is_builtin_kernel(call: Any) -> bool:
     return isinstance(call, OpOverload) and facts_of(call).builtin and not facts_of(call).view
+
+
+def _names_generator(code: bytecode.Reading) -> bool:
+    return not GENERATOR_METHODS.isdisjoint(code.names)
 
 
 class _PresentGradMode(GradMode):
@@ -85,8 +92,8 @@ class LiveRecorder(Recorder):
         self.exposed: set[tuple[Hashable, Size]] = set()
         """The storages that the function has shared with NumPy or the like."""
         self.checkpoints: list[tuple[Trace, int]] = []
-        self.recomputes_writes = False
-        """Whether a checkpoint writes state, so that the backward pass must do so again."""
+        self.savings: list[Any] = []
+        """The hooks of each block that the function is in, and that changes how autograd saves tensors."""
         self.settled: list[weakref.ref[StandIn]] = []
         """The stand-ins that have been given values."""
 
@@ -116,10 +123,20 @@ class LiveRecorder(Recorder):
             for tensor in items_in([written, args[:1] if facts.op is aten.as_strided.default else ()], StandIn):
                 self.temporaries.move(self.handle_of(tensor), writes=bool(written))
         shares = bool(self.exposed) and not (facts.view or self.open_bodies) and self._meets_exposed(args, kwargs)
+        if (
+            facts.name in exceptions.VALUE_CHECKS
+            and not self.open_bodies
+            and any(code.catches for code in self._users_code())
+        ):
+            return self.without_trace(facts.op, args, kwargs, "", "")
         result = super().record(facts, args, kwargs)
-        if shares:
-            self.compute(())  # An array may read or write that memory before the next call.
+        # An array may read or write that memory before the next call, and no mode sees the generator's own methods.
+        if shares or (facts.seeded and not self.open_bodies and any(map(_names_generator, self._users_code()))):
+            self.compute(())
         return result
+
+    def _users_code(self) -> list[bytecode.Reading]:
+        return list(map(bytecode.read, self.callstack.users_code()))
 
     def _meets_exposed(self, args: Any, kwargs: dict[str, Any]) -> bool:
         operands = items_in([args, list(kwargs.values())], StandIn)
@@ -138,6 +155,7 @@ class LiveRecorder(Recorder):
             self._note_checkpoint(entering)
         elif not isinstance(hooks, RecomputationHooks):
             self.compute(())
+        self.savings.append(hooks) if entering else self.savings.pop()
 
     def _note_checkpoint(self, entering: bool) -> None:
         if entering:
@@ -145,7 +163,7 @@ class LiveRecorder(Recorder):
             return
         trace, start = self.checkpoints.pop()
         calls = [*trace.nodes[start:], *(() if trace is self.trace else self.trace.nodes)]
-        self.recomputes_writes |= note_recomputed(calls)
+        self.needs_history |= note_recomputed(calls)  # The backward pass must write that state again.
 
     @contextmanager
     def as_caller(self, gradients: bool) -> Iterator[None]:
@@ -155,6 +173,8 @@ class LiveRecorder(Recorder):
                 stack.enter_context(torch.inference_mode(self.grad_mode.ambient_inference))
                 stack.enter_context(self.outside.entered())
                 stack.enter_context(patches.listening(self.outer_listener))
+            if self.savings and isinstance(self.savings[-1], CheckpointHooks | RecomputationHooks):
+                stack.enter_context(without_saved_tensor_hooks())  # A checkpoint counts what the stand-ins save.
             stack.callback(_set_grad_enabled, torch.is_grad_enabled())
             _set_grad_enabled(gradients)
             with tensors.no_subclass_functions(), no_autocast():

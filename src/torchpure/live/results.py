@@ -50,8 +50,8 @@ def make_real(recorder: LiveRecorder) -> dict[int, torch.Tensor]:
         standin = recorder.settled.pop()()
         if type(standin) is not StandIn or (value := standin.computed) is None:
             continue
-        # Only the value itself has its place in autograd. But the caller, or a tracer, may know that very object.
-        if type(value) is torch.Tensor and value.requires_grad and id(value) not in callers and has_no_tracers():
+        # Only the value itself has its place in autograd and in the result. But the caller or a tracer may know it.
+        if type(value) is torch.Tensor and id(value) not in callers and has_no_tracers():
             if _become(standin, value):
                 replaced[id(value)] = value.computed = standin  # type: ignore[attr-defined]
             continue

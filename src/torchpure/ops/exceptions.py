@@ -70,6 +70,18 @@ RANDOMNESS_SWITCHES = ("dropout_p", "train", "training")
 # They return a tensor, but are called for the error that they may raise.
 CHECKS = frozenset({"_functional_assert_async", "_functional_sym_constrain_range"})
 
+# They raise for some values, and a program may want to catch that.
+VALUE_CHECKS = frozenset(
+    {"_linalg_check_errors", "_assert_async", "cholesky", "_linalg_eigh", "_linalg_svd", "linalg_eig"}
+    | {"multinomial", "one_hot", "index", "index_select", "gather", "take", "embedding"}
+)
+
+# What Python code calls for the products that autocast runs in low precision.
+IN_LOW_PRECISION = frozenset(
+    {"@", "matmul", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum", "scaled_dot_product_attention"}
+    | {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+)
+
 # They fill a tensor with random numbers, whatever it held.
 SAMPLERS = frozenset(
     {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"}

@@ -80,7 +80,9 @@ class PortableLowering(GradientLowering):
         return value
 
     def lower_rule(self, call: Call) -> None:
-        if call.op is not gradient_rules.as_leaves:
+        if isinstance(call.op, gradient_rules.Saving) and call.op.hooks is not None:
+            self.doubtful += [value for value in variables_in(self.graph.inputs) if value.differentiable]
+        elif call.op is not gradient_rules.as_leaves:
             self.doubtful += [value for value in map(self.read, call.operands) if value.differentiable]
 
     def with_failing_gradient(self, value: Value, arguments: int) -> Value:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload
+from torchpure._torch.dispatch import vmap_randomness
 from torchpure._torch.symbols import Size, surely_equal
 from torchpure.ir.graph import Value
 from torchpure.layout.layout import Layout, inverse_permutation
 from torchpure.ops.builder import Builder
+from torchpure.ops.shape_rules import wrapped
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.reshape.default)
@@ -118,6 +120,14 @@ def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any,
     return result
 
 
+def _write_select(builder: Builder, old: Value, new: Value, dim: int, index: Size) -> Value:
+    if new.differentiable and vmap_randomness():  # There `select_scatter` multiplies the gradient by the size.
+        index = wrapped(index, old.layout.shape[dim])
+        return _write_slice(builder, old, builder.call(aten.unsqueeze.default, new, dim), dim, index, index + 1, 1)
+    result: Value = builder.call(aten.select_scatter.default, old, new, dim, index)
+    return result
+
+
 def scatter(builder: Builder, op: OpOverload, old: Value, new: Value, args: Sequence[Any]) -> Value:
     """The parent's value once a view of a part of it is written."""
     layout = old.layout
@@ -131,7 +141,7 @@ def scatter(builder: Builder, op: OpOverload, old: Value, new: Value, args: Sequ
 
 
 SCATTERS: dict[OpOverload, Callable[..., Value]] = {
-    aten.select.int: lambda builder, *args: builder.call(aten.select_scatter.default, *args),
+    aten.select.int: _write_select,
     aten.diagonal.default: lambda builder, *args: builder.call(aten.diagonal_scatter.default, *args),
     aten.slice.Tensor: _write_slice,
     aten.as_strided.default: _write_window,

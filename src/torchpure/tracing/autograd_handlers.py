@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import redispatch_function
 
 from torchpure._torch import dispatch, tensors
+from torchpure.ir.graph import items_in, map_nest
 from torchpure.ops.facts import facts_of
 from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
 from torchpure.tracing.standin import StandIn
@@ -17,6 +18,7 @@ from torchpure.tracing.subclasses import is_wrapper
 
 if TYPE_CHECKING:
     from torchpure.tracing.interception import Interceptor
+    from torchpure.tracing.recorder import Recorder
 
 Handler = Callable[["Interceptor", Any, Any, dict[str, Any]], Any]
 
@@ -121,14 +123,23 @@ def _hook_accumulation(mode: Interceptor, function: Any, args: Any, kwargs: dict
     return mode.recorder.without_trace(function, args, kwargs, cause, "Register it once, outside the function.")
 
 
+def _from_forward_pass(recorder: Recorder, twins: Any) -> Any:
+    """While a backward pass is recorded: the forward pass's stand-ins for these, which alone have its history."""
+    originals = map_nest(twins, Tensor, lambda twin: recorder.twins.originals.get(id(twin), twin))
+    found = items_in(originals, Tensor)
+    return originals if found and all(isinstance(item, StandIn) and item.recorder.closed for item in found) else None
+
+
 def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stays on during the backward pass, whose hooks and custom backwards are user code too."""
     recorder = mode.recorder
     recorder.need_autograd()
     twin_gradients.attach_hooks(recorder.twins)
-    ancestry.note_differentiation(
-        recorder, args[0], args[1] if function is torch.autograd.grad else kwargs.get("inputs")
-    )
+    if function is torch.autograd.grad and (earlier := _from_forward_pass(recorder, args[:2])):
+        args, kwargs = [*earlier, *args[2:]], kwargs | {"retain_graph": True}  # It may be recorded again.
+    else:
+        inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+        ancestry.note_differentiation(recorder, args[0], inputs)
     if function is not torch.autograd.grad:
         for lifted in list(recorder.twins.lifted):
             if lifted.twin.requires_grad:

@@ -15,6 +15,8 @@ class Reading(NamedTuple):
     global_names: list[str]
     compares_identities: bool
     """Whether it uses `id`, or `is` with something other than a constant."""
+    catches: bool
+    """Whether the code itself has an `except` clause that names a class."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,4 +30,5 @@ def read(code: types.CodeType) -> Reading:
     for inner in (read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)):
         names, global_names = names + inner.names, global_names + inner.global_names
         compares |= inner.compares_identities
-    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares)
+    catches = any(step.opname == "CHECK_EXC_MATCH" for step in steps)
+    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares, catches)

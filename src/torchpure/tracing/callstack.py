@@ -1,16 +1,18 @@
 """Reads the user's frames and modules off the Python stack."""
 
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 import torch
 
 from torchpure._torch.modules import MODULE_CALL
-from torchpure.ir.origin import Frame, Origin, Scope, is_machinery
+from torchpure.ir.origin import Frame, Origin, Scope, is_library, is_machinery
 
 
 class CallStack:
     def __init__(self, top: FrameType) -> None:
+        self.top = top
         self.open_scopes: dict[FrameType, Scope | None] = {top: None}
         """The module calls that the last operator was in, outermost first. A walk ends at the first that it meets."""
         self.hidden: dict[CodeType, bool] = {}
@@ -42,6 +44,14 @@ class CallStack:
             scope = scopes[call] = Scope(scope, tuple(reversed(frames)), module)
             frames = inner
         return Origin(scope, tuple(reversed(frames)))
+
+    def users_code(self) -> Iterator[CodeType]:
+        """What is running inside the recorded function, apart from libraries."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.top:
+            if not is_library(frame.f_code.co_filename):
+                yield frame.f_code
+            frame = frame.f_back
 
 
 def origin_of_error(traceback: TracebackType | None) -> Origin:

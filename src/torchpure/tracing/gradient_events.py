@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import tensors
+from torchpure._torch.autograd import is_multi_gradient_hook
 from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.symbols import SYMBOLIC
+from torchpure.ir.graph import items_in
 from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import Callback, Hook, Overwritten
 from torchpure.tracing import aliases
@@ -45,13 +48,25 @@ def overwritten_later(recorder: Recorder, handles: Sequence[Handle | None]) -> O
 def callback_for(recorder: Recorder, function: Any, *others: Any) -> tuple[Callback, list[Handle]]:
     """Finds the stand-ins and arguments that code which runs during backward can reach. Each call has its own."""
     recorder.hooks.append(function)
-    slots = Snapshot((str(index), item) for index, item in enumerate((function, *others))).slots
-    found = [slot[0].get() for slot in slots.values()]
+    reached = Snapshot((str(index), item) for index, item in enumerate((function, *others)))
+    found = [slot[0].get() for slot in reached.slots.values()]
     with no_function_modes():
         enclosed: list[Any] = [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
     enclosed += [tensor for tensor in found if id(tensor) in recorder.argument_ids and not is_wrapper(type(tensor))]
     handles = [recorder.handle_of(tensor) for tensor in enclosed]
+    if recorder.trace.shapes.has_symbols and not recorder.live and items_in(reached.contents(), SYMBOLIC):
+        recorder.trace.lost_gradient = "a hook or a custom backward keeps a number that differs from call to call"
+    differentiates = {"autograd", "grad"} <= reached.names or "backward" in reached.names
+    if is_multi_gradient_hook(function) or (differentiates and any(map(_has_own_history, enclosed))):
+        recorder.trace.lost_gradient = "a hook or a custom backward uses the history of another tensor"
+        recorder.needs_history = True
     return Callback(function, enclosed, overwritten_later(recorder, handles)), handles
+
+
+def _has_own_history(tensor: torch.Tensor) -> bool:
+    """Whether it was computed from a leaf that the program has made."""
+    with no_function_modes():
+        return isinstance(tensor, StandIn) and tensor.recorder.trace.makes_leaves and tensor.grad_fn is not None
 
 
 def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, removable: Any) -> None:

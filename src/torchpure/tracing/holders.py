@@ -179,6 +179,9 @@ class ArrayHolder(AttributeHolder):
             self.target.flat = sys.modules["numpy"].frombuffer(contents, self.target.dtype)
             self.last = contents
 
+    def lies_in(self, storage: torch.UntypedStorage) -> bool:
+        return bool(self.target.size and 0 <= self.target.ctypes.data - storage.data_ptr() < storage.nbytes())
+
 
 def array_holder(value: Any, parent: Holder, key: Any) -> Holder | None:
     is_array = "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray

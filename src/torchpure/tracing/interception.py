@@ -47,8 +47,7 @@ class Interceptor(TorchFunctionMode):
             foreign = foreign or recorder.trace.has_subclasses
         recorder.autocast = dispatch.autocast_keys()
         if recorder.became_views and swapped and id(swapped[0]) in recorder.became_views:
-            # Until its history is read, a view passes for a leaf if its base has just got one.
-            getattr(swapped[0], "grad_fn", None)
+            _renew_history(swapped[0])
         handler = HANDLERS.get(function)
         try:
             if handler is not None:
@@ -110,3 +109,9 @@ class Interceptor(TorchFunctionMode):
 
     def _meets_signs(self, args: Sequence[Any]) -> bool:
         return self.recorder.has_signs and any(item.is_conj() or item.is_neg() for item in items_in(args, StandIn))
+
+
+def _renew_history(view: Any) -> None:
+    """Until its history is read, a view passes for a leaf if its base has just got one."""
+    if isinstance(view, StandIn) and torch.is_grad_enabled() and view.requires_grad and view.is_leaf:
+        _ = view.grad_fn

@@ -14,6 +14,8 @@ from torchpure.tracing.trace import Call, Handle, Trace
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
+GENERATOR_METHODS = frozenset({"get_state", "set_state", "manual_seed", "seed"})
+
 
 class RandomStream:
     """A state that is restored with no draw in between leaves nothing in the graph."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,13 @@ class Tracer:
     def _settled(self, leaves: Sequence[Any]) -> Recording:
         """A lazy initialisation changes Python state once, and a counter changes it on every call."""
         run, lazy = self._run(leaves)
+        if lazy is not None and threading.active_count() > 1:
+            # What a run from the same state does not change again, another thread has changed, and must get back.
+            own = {change.name for change in self._run(leaves)[0].state_changes}
+            if foreign := [change for change in lazy.changes if change.name not in own]:
+                for change in foreign:
+                    change.holder.write({change.key: change.value})
+                run, lazy = self._run(leaves)
         if lazy is None:
             return run.recording
         with lazy.installed():

@@ -24,7 +24,16 @@ from torchpure.ops.exceptions import SEE_REQUIRES_GRAD
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
-from torchpure.tracing import aliases, custom_functions, higher_order, mutations, saved_tensors, threads, values
+from torchpure.tracing import (
+    aliases,
+    custom_autocast,
+    custom_functions,
+    higher_order,
+    mutations,
+    saved_tensors,
+    threads,
+    values,
+)
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
 from torchpure.tracing.random_stream import RandomStream
@@ -78,6 +87,8 @@ class Recorder(DispatchMode):
         self.became_views: set[int] = set()
         """The ids of the stand-ins that autograd takes for views only because they were reshaped in place."""
         self.used_inference_mode = False
+        self.needs_history = False
+        """Under `functionalize`: whether the backward pass must run the program's own Python on its own history."""
         self.refusals_elsewhere: list[CaptureError] = []
         """Raised in threads that the program gave work."""
         self.open_bodies = 0
@@ -238,6 +249,8 @@ class Recorder(DispatchMode):
             if facts.seeded or not facts.builtin:
                 if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
                     return self._with_generator(facts, args, kwargs)
+                if self.autocast is not None and not facts.builtin and custom_autocast.acts_inside(facts, operands):
+                    return custom_autocast.record(self, facts, args, kwargs, operands)
             if facts.composite:
                 return self._composite(facts, args, kwargs, given, named, tensors, operands)
             if self.autograd and facts.op is aten.clone.default and kwargs:

@@ -17,13 +17,14 @@ from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.facades import has_own_class, with_own_class
-from torchpure.tracing.holders import MISSING, Holder
+from torchpure.tracing.holders import MISSING, ArrayHolder, Holder
+from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.refits import with_refits
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
-from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.subclasses import is_ordinary, take_apart
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
 
@@ -75,6 +76,8 @@ class Recording:
     """Inputs of the trace that were one object, which the program may have noticed."""
     needs_distinct: bool = False
     """Whether the program would notice if an argument were also another input."""
+    attributes: list[tuple[int, str, Any]] = field(default_factory=list)
+    """What plain tensors among the arguments have under a name in the user's code, each with the input's position."""
     setup: list[Change] = field(default_factory=list)
     """A lazy initialisation, which the first call applies."""
     cleared_gradients: set[int] = field(default_factory=set)
@@ -101,7 +104,7 @@ class Run:
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        recorder.trace.reads_grad_mode = self.state.asks_for_grad_mode
+        recorder.trace.reads_grad_mode = "is_grad_enabled" in self.state.names
         recorder.existing = self.given.slots.keys() | self.state.slots.keys()
 
     @contextmanager
@@ -114,6 +117,9 @@ class Run:
             for stream in self.state.advanced():
                 stream.rewind()
             self.state.streams.clear()
+            for function, misses in self.state.caches:
+                if function.cache_info().misses != misses:
+                    function.cache_clear()  # It may now hold a stand-in.
             with no_function_modes():
                 self.recorder.twins.restore_versions()
 
@@ -123,6 +129,7 @@ class Run:
         named = [
             (leaf, name) for leaf, name in zip(self.leaves, arguments.leaf_names) if isinstance(leaf, torch.Tensor)
         ]
+        self._attributes = [dict(vars(leaf)) for leaf, _ in named]
         for leaf, name in named:
             twins.lift(leaf, name)
         for leaf, name in named:
@@ -143,7 +150,11 @@ class Run:
             self._finish(result, [name for _, name in named])
 
     def _check_seed(self, seed: int) -> None:
-        """Catches `torch.default_generator.manual_seed`, which cannot be intercepted, where no other thread could."""
+        """The generator's own methods cannot be intercepted. Another thread may have seeded it, too."""
+        names, has_draws = self.state.names, (call.effect for call in self.recorder.trace.nodes)
+        if "default_generator" in names and not names.isdisjoint(GENERATOR_METHODS) and any(has_draws):
+            cause = "The program calls a method of `torch.default_generator`, which a capture cannot see."
+            raise self.decline(cause, "Use torch.get_rng_state and torch.set_rng_state, or torchpure.functionalize.")
         if torch.default_generator.initial_seed() != seed and threading.active_count() == 1:
             self.recorder.use_generator("manual_seed", torch.manual_seed, ())
 
@@ -177,11 +188,28 @@ class Run:
         for position, lifted in enumerate(twins.lifted):
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)
+        recording.attributes = [
+            (position, name, value)
+            for position, given in enumerate(recording.inputs[: len(argument_names)])
+            if is_ordinary(type(given.tensor))
+            for name, value in self._attributes[position].items()
+            if name in self.state.names
+        ]
         recording.parts = list(twins.real_parts)
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
+        self._check_arrays()
         if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
             recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
+
+    def _check_arrays(self) -> None:
+        """A capture writes no data, so an array on a written input's memory has shown the program old values."""
+        arrays = [holder for holder in self.state.holders if isinstance(holder, ArrayHolder)]
+        for handle, part in zip(self.recording.trace.inputs, self.recording.parts) if arrays else ():
+            for array in arrays if handle.storage.facts.written and type(part) is torch.Tensor and part.is_cpu else ():
+                if array.lies_in(part.untyped_storage()):
+                    cause = f"The program writes a tensor that shares memory with the array `{array.name('')}`."
+                    raise self.decline(cause, "Keep the array out of the function's reach, or give the tensor a copy.")
 
     def _result_part(self, value: Any, name: str, flatten: Flattener) -> Structure | None:
         if isinstance(value, torch.Tensor):

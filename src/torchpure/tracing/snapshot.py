@@ -29,6 +29,7 @@ from torchpure.tracing.structure import ATOMS
 
 # What a GraphModule keeps about its own code is no state of the program.
 _GRAPH_MODULE_RECORDS = frozenset({"meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec"})
+_CACHED: Any = type(functools.lru_cache(abs))
 
 
 class Slot(NamedTuple):
@@ -73,8 +74,10 @@ class Snapshot:
         """By the tensor's id."""
         self.subclasses: list[Slot] = []
         self.streams: list[tuple[Stream, Any]] = []
-        self.asks_for_grad_mode = False
-        """Whether the user's code names `is_grad_enabled`, which no mode sees being called."""
+        self.names: set[str] = set()
+        """The globals and attributes that the user's code names. No mode sees some of them being used."""
+        self.caches: list[tuple[Any, int]] = []
+        """Functions under `lru_cache`, with their misses."""
         self.compares_identities = False
         self._code = code
         self._seen = set(skip)
@@ -131,6 +134,9 @@ class Snapshot:
         """A call may find these at any position, so they are watched only while the program runs."""
         return [stream for stream, position in self.streams if stream.position() != position]
 
+    def contents(self) -> list[Any]:
+        return [value for holder in (self.roots, *self.holders) for value in holder.before.values()]
+
     def _visit_object(self, value: Any, parent: Holder, key: Any) -> None:
         attributes = getattr(value, "__dict__", None)
         if isinstance(value, torch.fx.GraphModule):
@@ -158,6 +164,8 @@ class Snapshot:
             self._add(AttributeHolder(value, names, None, value.__name__))
             for base in value.__bases__:
                 self._visit(base, parent, key, ())
+        elif isinstance(value, _CACHED):
+            self.caches.append((value, value.cache_info().misses))
         elif isinstance(value, staticmethod):
             self._visit(value.__func__, parent, key, ())
 
@@ -174,9 +182,9 @@ class Snapshot:
         if function.__defaults__ or function.__kwdefaults__:
             self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
         self._add(Holder(function, function.__dict__, None, function.__name__))
-        names, global_names, compares_identities = bytecode.read(code)
+        names, global_names, compares_identities, _ = bytecode.read(code)
         self.compares_identities |= compares_identities
-        self.asks_for_grad_mode |= "is_grad_enabled" in names
+        self.names.update(names)
         scopes = {"": (function.__globals__, global_names)}
         for name in global_names:
             module = function.__globals__.get(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -146,6 +147,22 @@ def _slice_inverse(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -
     return recorder.redispatch(aten.as_strided.default, tensor, model.shape, model.stride(), model.storage_offset())
 
 
+def _observe(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """On its first call for channels, the kernel sizes the statistics itself."""
+    facts = facts_of(op)
+    tensor, _, _, low, high, scale, zero_point, _, _, _, axis = args[:11]
+
+    def allocate(size: int) -> None:
+        for bound, start in ((low, math.inf), (high, -math.inf)):
+            bound.resize_(size).fill_(start)
+        scale.resize_(size)
+        zero_point.resize_(size)
+
+    if facts.argument("per_row_fake_quant", args, kwargs) and low.numel() == 0:
+        recorder.redispatch(allocate, tensor.shape[axis])
+    return recorder.record(facts, args, kwargs)
+
+
 def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     cause = f"{op} makes {exceptions.OTHER_KINDS[facts_of(op).name]} tensor, and a graph holds only dense ones."
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
@@ -199,6 +216,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.slice_inverse.default: _slice_inverse,
+    aten._fused_moving_avg_obs_fq_helper.default: _observe,
     aten.dequantize.self: _dequantize,
     aten._efficientzerotensor.default: _zero_tensor,
     aten._make_dual.default: _needs_autograd,

@@ -1,5 +1,7 @@
 """Python objects that give another value each time that they are asked: iterators and random generators."""
 
+import ctypes
+import gc
 import inspect
 import operator
 import random
@@ -39,7 +41,13 @@ def _numpy_stream(name: Callable[[], str], owner: Any) -> Stream:
 
 
 def _position_of(iterator: Any) -> Any:
-    """As much as an iterator shows. `itertools.count` shows it in its text."""
+    """As much as an iterator shows."""
     if inspect.isgenerator(iterator) and (frame := iterator.gi_frame) is not None:
         return frame.f_lasti, [id(value) for value in frame.f_locals.values()]
-    return operator.length_hint(iterator, -1), repr(iterator)
+    if type(iterator) is tuple:
+        return [_position_of(item) for item in iterator if isinstance(item, Iterator)]
+    if type(iterator) in (enumerate, filter, map, zip) or type(iterator).__module__ == "itertools":
+        # Their counts are in the C structure, after the object's header.
+        fields = ctypes.string_at(id(iterator), type(iterator).__basicsize__)[object.__basicsize__ :]
+        return fields, [_position_of(item) for item in gc.get_referents(iterator) if isinstance(item, Iterator | tuple)]
+    return operator.length_hint(iterator, -1)

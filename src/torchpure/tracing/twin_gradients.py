@@ -39,7 +39,7 @@ def mirror_autograd(recorder: Recorder, lifted: Lifted) -> None:
         is_old = isinstance(lifted.tensor, StandIn) and lifted.tensor.recorder.closed
         if not is_old and lifted.tensor.is_leaf:
             with torch.inference_mode(lifted.twin.is_inference()):
-                lifted.twin.requires_grad_()
+                lifted.twin.requires_grad = True  # Inside a function transform, `requires_grad_` would raise.
         else:
             lifted.edge = _give_history(recorder, lifted.twin)
     for index, part in enumerate(lifted.parts):

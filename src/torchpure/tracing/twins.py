@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import (
     is_batched,
+    is_batched_by_autograd,
     is_transformed,
     no_function_modes,
     outlived_its_transform,
@@ -112,6 +113,8 @@ class Twins:
             return True
         if is_transformed(tensor) and (transforms_are_active() or outlived_its_transform(tensor)):
             return True  # The capture starts outside every transform, so this one is the program's own.
+        if is_batched_by_autograd(tensor):
+            return True
         if kind is FakeTensor and fake_mode_is_active():
             return True  # The program works out shapes for itself.
         if not is_wrapper(kind) or not tensors.can_be_flattened(kind):

@@ -1,0 +1,157 @@
+"""Hooks and custom backwards that keep more than tensors: numbers that vary, and histories of their own."""
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
+
+import torchpure
+
+SUBJECTS = {
+    "capture": lambda function, x, **options: torchpure.capture(function, (x,), **options),
+    "compile": lambda function, x, **options: torchpure.capture(function, (x,), **options).compile(lambda g, _: g),
+    "functionalize": lambda function, x, **options: torchpure.functionalize(function),
+}
+
+
+def leaf(count=3):
+    return torch.linspace(0.5, count, count, requires_grad=True)
+
+
+def gradient(function, x):
+    torch.manual_seed(0)
+    return torch.autograd.grad(function(x).sum(), x)[0]
+
+
+class Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.count, context.shape = x.shape[0], x.shape
+        return x.sum() / context.count
+
+    @staticmethod
+    def backward(context, given):
+        return (given / context.count).expand(context.shape)
+
+
+class Normalized(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.largest = x.abs().max().item()
+        return x / context.largest
+
+    @staticmethod
+    def backward(context, given):
+        return given / context.largest
+
+
+class WithInnerGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        with torch.enable_grad():
+            context.source = x.detach().requires_grad_()
+            context.result = context.source.sin()
+        return context.result.detach()
+
+    @staticmethod
+    def backward(context, given):
+        return torch.autograd.grad(context.result, context.source, given)[0]
+
+
+def hook_with_a_size(x):
+    count, y = x.shape[0], x * 2
+    y.register_hook(lambda given: given / count)
+    return y * 1
+
+
+def hook_with_a_value(x):
+    largest, y = x.max().item(), x * 2
+    y.register_hook(lambda given: given / largest)
+    return y * 1
+
+
+def equilibrium(x):
+    state = x * 2
+    source = state.detach().clone().requires_grad_()
+    step = source.tanh()
+    state.register_hook(lambda given: torch.autograd.grad(step, source, given, retain_graph=True)[0] + given)
+    return state
+
+
+FUNCTIONS = {
+    "sizes on a context": lambda x: Mean.apply(x),
+    "value on a context": lambda x: Normalized.apply(x),
+    "history on a context": lambda x: WithInnerGraph.apply(x),
+    "size in a hook": hook_with_a_size,
+    "value in a hook": hook_with_a_value,
+    "history in a hook": equilibrium,
+}
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_call_has_its_own(name, subject):
+    candidate = SUBJECTS[subject](FUNCTIONS[name], leaf(), dynamic_shapes=({0: Dim.AUTO},))
+    for count in (3, 5):
+        torch.testing.assert_close(gradient(candidate, leaf(count)), gradient(FUNCTIONS[name], leaf(count)))
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_a_hook_on_several_gradients_is_declined(subject):
+    total = torch.zeros(3)
+
+    def function(x):
+        first, second = x * 2, x.sin()
+        torch.autograd.graph.register_multi_grad_hook((first, second), lambda given: total.add_(given[0]).sum().item())
+        return first * second
+
+    with pytest.raises(torchpure.CaptureError, match="A hook or a custom backward"):
+        gradient(SUBJECTS[subject](function, leaf()), leaf())
+
+
+def dropped(x):
+    return torch.nn.functional.dropout(x * 2, 0.5, inplace=True) * x
+
+
+def branching(x):
+    y = x * 2
+    if x.sum() > 0:
+        y[0].mul_(3)
+    return y.sin()
+
+
+@pytest.mark.parametrize("block", [dropped, branching])
+def test_functionalize_differentiates_a_checkpoint_that_needs_values(block):
+    def function(x):
+        return gradient(lambda x: checkpoint(block, x, use_reentrant=False), x)
+
+    torch.testing.assert_close(torchpure.functionalize(function)(leaf()), function(leaf()))
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_a_transform_inside_the_function_uses_weights(transform, subject):
+    module, x = torch.nn.Linear(3, 2), torch.randn(2, 3)
+    candidate = SUBJECTS[subject](transform(module), x)
+    found, expected = (
+        torch.autograd.grad(run(x).square().sum(), module.weight) for run in (candidate, transform(module))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_batched_gradients_inside_the_function(subject):
+    def function(x):
+        return torch.autograd.functional.jacobian(torch.sin, x, vectorize=True)
+
+    x = leaf().detach()
+    torch.testing.assert_close(SUBJECTS[subject](function, x * 2)(x), x.cos().diag())
+
+
+def test_backward_through_an_export_raises_where_hooks_change_what_is_saved():
+    def function(x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.sign, lambda saved: saved):
+            return x * x
+
+    with pytest.raises(RuntimeError, match="not implemented"):
+        gradient(torchpure.export(function, (leaf(),)).module(), leaf())
