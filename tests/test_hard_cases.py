@@ -25,6 +25,9 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "copy of windows that overlap, written in part": case(
+        POOL, [".view(-1).unfold(0, 3, 2)"], "y = torch.empty(5, 3).copy_(x0)", "y[1] += 1", "return y * 1"
+    ),
     "dropout of an expanded leaf after a write": case(
         POOL, ["[:1].expand(4, 3)" + LEAF, ""], "x1.neg_()", "return F.dropout(x0)"
     ),
@@ -313,6 +316,10 @@ def test_hard_cases_export_with_the_right_gradient_or_none(name):
 
 
 TRANSFORMED_CASES = {
+    "write to a row": case(POOL, [""], "y = x0 * 1", "y[-1].mul_(2)", "return y"),
+    "writes through two views of one base": case(POOL, ["", "[:, 1:]"], "x1.cumsum_(0)", "x0.neg_()"),
+    "write to windows that overlap": case(POOL, [".view(-1).unfold(0, 3, 2)"], "x0[1] = 3"),
+    "number copied under no_grad": case(POOL, [""], NO_GRAD + "x0.copy_(2)", "return x0 * x0"),
     "coins for a transposed tensor": case(POOL, [".t()"], "x0.bernoulli_()"),
     "dropout of a transposed tensor": case(POOL, [".t()"], "return F.dropout(x0), F.dropout(x0, inplace=True)"),
     "write in inference mode": case(POOL, [""], "with torch.inference_mode(): x0.neg_()"),
@@ -511,3 +518,10 @@ def test_an_argument_becomes_a_leaf_in_a_call_that_writes_its_neighbour():
     assert (first.grad.tolist(), second.tolist()) == ([6, 6], [4, 4])
     with pytest.raises(torchpure.GuardError):
         program(second, second)
+
+
+def test_a_write_outside_a_batched_view_is_declined_for_a_gradient():
+    sample = case(POOL, ["[:, 1:]"], "x0.as_strided([2, 2], [2, 3], 1).neg_()")
+    assert run(sample, "grad_of_vmap of functionalize") == Verdict(
+        "declined", "reaches outside an argument that is a view"
+    )

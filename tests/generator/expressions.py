@@ -122,6 +122,7 @@ class ExpressionWriter(InputWriter):
             f"{name} * {self.operand(name)}",
             f"{name}.clone()",
             f"{name}.clone()",
+            f"{name}.new_empty({name}.shape).copy_({name})",
             f"{name}.flip(0)",
             f"{name}.sum(0)",
             f"torch.zeros_like({name})",

@@ -37,6 +37,7 @@ REFUSALS = (
     "computed from it outside the function",
     "A reentrant checkpoint follows",
     "what a checkpoint has read",
+    "reaches outside an argument that is a view",
     "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"

@@ -31,6 +31,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None or (tensor.requires_grad and tensor.is_leaf) else tensor._base
 
 
+def whole_batch(tensor: torch.Tensor) -> torch.Tensor:
+    """Under `vmap` a sample shows neither a base nor a history, and autograd knows its batch."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def has_history(tensor: torch.Tensor) -> bool:
     """A view taken under `no_grad` only seems to require a gradient."""
     return tensor.requires_grad and not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad)

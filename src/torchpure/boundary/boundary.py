@@ -126,8 +126,10 @@ class Boundary:
             if self._has_places:
                 numbers = self._check_places(parts) + numbers
             entry.apart = self.overlap.check(parts, verdict.reaches)
-            if verdict.wanted is not None and not is_under_transform():
-                self.overlap.check_gradients(parts)
+            if verdict.wanted is not None:
+                self.overlap.check_relatives(parts)
+                if not is_under_transform():
+                    self.overlap.check_gradients(parts)
         entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
         return entry

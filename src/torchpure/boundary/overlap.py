@@ -23,6 +23,10 @@ from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
 
 _REMEDY = "Capture again with such arguments, or clone one of the two."
+_WINDOW_UNDER_VMAP = (
+    "Under vmap, the program writes, and reaches outside an argument that is a view with `as_strided`. "
+    "That gradient cannot be had. Pass the base, and take the view inside."
+)
 _address_of = torch.Tensor.data_ptr
 
 
@@ -111,6 +115,9 @@ class OverlapGuard:
         for index in self.placed:
             if self.accesses[index].around is not None:
                 first, count = self._around(parts, index)
+                batch = tensors.whole_batch(parts[index])
+                if batch is not parts[index] and self.moving and _is_view_with_history(batch):
+                    raise CaptureError(_WINDOW_UNDER_VMAP)
                 found.append(_with_history_around(parts[index]).as_strided([count], (1,), first))
         return found
 
@@ -225,16 +232,18 @@ class OverlapGuard:
                     f"{self.names[index]}: Inplace update to inference tensor outside InferenceMode is not allowed."
                 )
 
+    def check_relatives(self, parts: Sequence[torch.Tensor]) -> None:
+        for first, second in self.relatives:
+            one, other = tensors.whole_batch(parts[first]), tensors.whole_batch(parts[second])
+            related = self.accesses[first].handle.family is self.accesses[second].handle.family
+            if (one.requires_grad or other.requires_grad) and (
+                tensors.base_of(one) is tensors.base_of(other)
+            ) != related:
+                expected = "views of one tensor" if related else "unrelated in autograd"
+                raise GuardError(f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}")
+
     def check_gradients(self, parts: Sequence[torch.Tensor]) -> None:
         """What autograd would say to the writes, before any is made."""
-        for first, second in self.relatives:
-            related = self.accesses[first].handle.family is self.accesses[second].handle.family
-            if (tensors.base_of(parts[first]) is tensors.base_of(parts[second])) != related:
-                if parts[first].requires_grad or parts[second].requires_grad:
-                    expected = "views of one tensor" if related else "unrelated in autograd"
-                    raise GuardError(
-                        f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}"
-                    )
         for first, second in self.relatives[len(self.merged) :]:
             one, other = (self.accesses[index].handle.storage for index in (first, second))
             together = one.place == other.place

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchpure._torch.dispatch import transforms_are_active
-from torchpure._torch.tensors import base_of
+from torchpure._torch.dispatch import transforms_are_active, vmap_randomness
+from torchpure._torch.tensors import base_of, whole_batch
 from torchpure.layout.layout import Layout
 
 aten = torch.ops.aten
@@ -61,6 +61,8 @@ class _Graft(torch.autograd.Function):
 
 def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
     """The value, with its gradient going to the carrier: what a write that autograd does not see leaves."""
+    if transforms_are_active() and vmap_randomness():  # One value for all samples would sum their gradients.
+        value = overwrite(value, carrier.detach())
     grafted: Tensor = _Graft.apply(without_gradient(value), carrier, own_tangent)  # type: ignore[no-untyped-call]
     return grafted
 
@@ -77,7 +79,7 @@ class _GraftOnView(_Graft):
 
 def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
     """For a result whose hook is on the carrier. After a write eager would skip the hook, and here autograd raises."""
-    if not carrier.requires_grad:
+    if not whole_batch(carrier).requires_grad:
         return view
     result: Tensor = _GraftOnView.apply(view, carrier, True)  # type: ignore[no-untyped-call]
     return result
@@ -120,7 +122,7 @@ def overwrite(new: Tensor, old: Tensor) -> Tensor:
 
 def once_each(value: Tensor, window: Tensor) -> Tensor:
     """For a copy into a window that shows some element twice. Autograd would give both the element's gradient."""
-    if not value.requires_grad or not (layout := Layout.of(window)).overlaps_itself:
+    if not whole_batch(value).requires_grad or not (layout := Layout.of(window)).overlaps_itself:
         return value
     numbers = torch.arange(window.numel(), device=layout.device).view(layout.shape)
     owners = numbers.new_empty_strided(layout.shape, layout.strides).copy_(numbers)

@@ -77,8 +77,7 @@ def grow(tensor: Tensor, size: Size) -> None:
 
 
 def change_metadata(op: Any, tensor: Tensor, /, *args: Any) -> None:
-    is_leaf = tensors.base_of(tensor).is_leaf and not is_batched(tensor)  # A batch does not show its history.
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not tensors.base_of(tensors.whole_batch(tensor)).is_leaf):
         op(tensor, *args)
 
 

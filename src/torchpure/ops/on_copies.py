@@ -15,6 +15,7 @@ import torch
 
 from torchpure._torch import OpOverload
 from torchpure._torch.symbols import Size
+from torchpure._torch.tensors import whole_batch
 from torchpure.ir.graph import Value, items_in
 from torchpure.layout.layout import Layout
 from torchpure.ops.facts import facts_of
@@ -84,7 +85,8 @@ def run_on_copies(
     copies += _copy_with_sharing(operands, decode(call["windows"]))
     written = items_in([decode(call["arguments"].get(name)) for name in call["written"]], torch.Tensor)
     for position, (copy, operand) in enumerate(zip(copies, operands)):
-        if copy.requires_grad and Layout.of(copy).overlaps_itself and not any(copy is item for item in written):
+        has_history = whole_batch(copy).requires_grad
+        if has_history and Layout.of(copy).overlaps_itself and not any(copy is item for item in written):
             copies[position] = as_hooked_view(copy, operand)  # Each place of a repeated element has its own gradient.
     op = reduce(getattr, call["op"].split("."), torch.ops)
     facts = facts_of(op)

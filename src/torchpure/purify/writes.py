@@ -124,6 +124,8 @@ def _lower_copy(lowering: Lowering, call: Call) -> None:
         return  # As at the end of `y[t] += 1`.
     else:
         value = builder.convert(lowering.operand(call, source), layout)
+        if value.layout.without_repeats.overlaps_itself:  # A scatter into it would keep its strides, and write twice.
+            value = builder.packed(value)
     lowering.write(target, lowering.copied(call, target, builder.expand(value, layout.shape)), call.tracked)
 
 

@@ -232,8 +232,9 @@ class Twins:
             storage.noting().batched = window_of(tensor)[1]
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
         # Asking a stale view for its history may take the view again.
-        with self.recorder.unobserved() if tensor.requires_grad and tensors.is_view(tensor) else nullcontext():
-            base = tensors.base_of(tensor)
+        batch = tensors.whole_batch(tensor)
+        with self.recorder.unobserved() if batch.requires_grad and tensors.is_view(batch) else nullcontext():
+            base = tensors.base_of(batch)
         handle.family.leaf = tensor.requires_grad and base.is_leaf
         handle.family = self.families.setdefault(id(base), handle.family)
         self.recorder.trace.inputs.append(handle)
