@@ -25,6 +25,9 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "custom Function that writes a reshaped view": case(
+        HISTORY, [""], "t = (x0 * 2)[1:]", "t.unsqueeze_(0)", "return ScaleInPlace.apply(t)"
+    ),
     "copy of windows that overlap, written in part": case(
         POOL, [".view(-1).unfold(0, 3, 2)"], "y = torch.empty(5, 3).copy_(x0)", "y[1] += 1", "return y * 1"
     ),

@@ -1,6 +1,7 @@
 """The long sweep: `python -m tests.generator 100000` runs so many programs, and prints each that differs from eager."""
 
 import argparse
+import faulthandler
 import signal
 import sys
 from collections import Counter
@@ -24,6 +25,7 @@ def _give_up(*_):
 def _verdict(seed):
     sample, subject = trial_for(seed)
     signal.alarm(SECONDS)
+    faulthandler.dump_traceback_later(2 * SECONDS, exit=True)  # No signal ends a wait for a lock in C++.
     try:
         if (verdict := run_or_fail(sample, subject)).kind == "failed":
             sample = shrunk(sample, subject)
@@ -31,6 +33,7 @@ def _verdict(seed):
     except TooSlow:
         verdict = Verdict("failed", f"It takes over {SECONDS} seconds.")
     signal.alarm(0)
+    faulthandler.cancel_dump_traceback_later()
     if verdict.kind == "failed":
         print(f"=== seed {seed}, {subject}, sizes {sample.sizes}: {verdict.detail}\n{sample.source}", flush=True)
         return Verdict("failed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.standin import DATA_REMEDIES, StandIn, wrappers_in
 from torchpure.tracing.structure import ATOMS
 from torchpure.tracing.subclasses import is_wrapper
+
+_WRITES = re.compile(r"[a-z]\w*_|__i(add|sub|mul|truediv|pow)__|__setitem__")
 
 
 class Interceptor(TorchFunctionMode):
@@ -47,7 +50,7 @@ class Interceptor(TorchFunctionMode):
             foreign = foreign or recorder.trace.has_subclasses
         recorder.autocast = dispatch.autocast_keys()
         if recorder.became_views and swapped and id(swapped[0]) in recorder.became_views:
-            _renew_history(swapped[0])
+            _renew_history(function, swapped[0])
         handler = HANDLERS.get(function)
         try:
             if handler is not None:
@@ -111,7 +114,8 @@ class Interceptor(TorchFunctionMode):
         return self.recorder.has_signs and any(item.is_conj() or item.is_neg() for item in items_in(args, StandIn))
 
 
-def _renew_history(view: Any) -> None:
+def _renew_history(function: Any, view: Any) -> None:
     """Until its history is read, a view passes for a leaf if its base has just got one."""
-    if isinstance(view, StandIn) and torch.is_grad_enabled() and view.requires_grad and view.is_leaf:
-        _ = view.grad_fn
+    # Autograd makes other calls while it holds the view's lock, which reading the history would wait for.
+    if _WRITES.fullmatch(getattr(function, "__name__", "")) and isinstance(view, StandIn) and torch.is_grad_enabled():
+        _ = view.requires_grad and view.is_leaf and view.grad_fn
