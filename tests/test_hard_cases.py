@@ -25,6 +25,9 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "draw like a copy of a transposed tensor": case(
+        HISTORY, [".t()"], "return F.dropout(x0.new_empty(3, 4).copy_(x0))"
+    ),
     "custom Function that writes a reshaped view": case(
         HISTORY, [""], "t = (x0 * 2)[1:]", "t.unsqueeze_(0)", "return ScaleInPlace.apply(t)"
     ),

@@ -116,8 +116,8 @@ def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> T
 
 
 def overwrite(new: Tensor, old: Tensor) -> Tensor:
-    """The new value, and a gradient of zero for the old one, as `copy_` gives."""
-    return torch.where(torch.ones((), dtype=torch.bool, device=new.device), new, old)
+    """The new value, contiguous, and a gradient of zero for the old one, as `copy_` gives."""
+    return torch.where(torch.ones((), dtype=torch.bool, device=new.device), new, old).contiguous()
 
 
 def once_each(value: Tensor, window: Tensor) -> Tensor:
