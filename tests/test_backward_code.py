@@ -155,3 +155,18 @@ def test_backward_through_an_export_raises_where_hooks_change_what_is_saved():
 
     with pytest.raises(RuntimeError, match="not implemented"):
         gradient(torchpure.export(function, (leaf(),)).module(), leaf())
+
+
+def with_hooks(block, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+        return block(x)
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("around", [with_hooks, lambda block, x: checkpoint(block, x, use_reentrant=False)])
+def test_a_gradient_penalty_through_packed_tensors(around, subject):
+    def function(x):
+        y = around(lambda x: (x * x).sin(), x)
+        return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+    torch.testing.assert_close(gradient(SUBJECTS[subject](function, leaf()), leaf()), gradient(function, leaf()))

@@ -25,6 +25,15 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "zeros beside a negated argument": Sample(
+        source_of(
+            ["pool0 = torch.tensor([1j, -1j, 2])"],
+            ["x0 = torch._neg_view(pool0)", "x1 = pool0.real"],
+            ["x1.clamp_(-1, 1)", "return x0.abs()"],
+        ),
+        (4, 3),
+        Features(),
+    ),
     "draw like a copy of a transposed tensor": case(
         HISTORY, [".t()"], "return F.dropout(x0.new_empty(3, 4).copy_(x0))"
     ),

@@ -151,6 +151,7 @@ class LiveRecorder(Recorder):
 
     def saving_with(self, hooks: Any, entering: bool) -> None:
         """The trace has no marks. A block with the user's hooks is computed by itself, while they are in force."""
+        self.packs_tensors = True
         if isinstance(hooks, CheckpointHooks):
             self._note_checkpoint(entering)
         elif not isinstance(hooks, RecomputationHooks):

@@ -40,6 +40,8 @@ def read_view(builder: Builder, op: OpOverload, parent: Value, args: Sequence[An
 
 def _flip_signs(builder: Builder, op: OpOverload, value: Value) -> Value:
     if op is aten._neg_view.default and value.layout.dtype.is_complex:  # Complex `neg` may lose the sign of a zero.
+        if value.layout.negative:
+            return builder.call(op, value)  # type: ignore[no-any-return]
         parts = _flip_signs(builder, op, _reinterpret(builder, aten.view_as_real.default, value, ()))
         return _reinterpret(builder, aten.view_as_complex.default, parts, ())
     result: Value = builder.call(_SIGN_FLIPS[op], value)

@@ -145,6 +145,10 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
             if lifted.twin.requires_grad:
                 twin_gradients.attach_gradient(recorder.twins, lifted.twin)
         recorder.trace.spent |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
+    if kwargs.get("create_graph") and recorder.packs_tensors:
+        # Autograd gives an unpacked tensor its old history, and the trace shows only what the hooks did to it.
+        recorder.trace.lost_gradient = "it differentiates twice through a checkpoint or saved-tensor hooks"
+        recorder.needs_history = True
     wanted, recorder.grad_mode.wanted = recorder.grad_mode.wanted, bool(kwargs.get("create_graph"))
     try:
         with torch.autograd.set_multithreading_enabled(False), mode:

@@ -87,6 +87,8 @@ class Recorder(DispatchMode):
         self.became_views: set[int] = set()
         """The ids of the stand-ins that autograd takes for views only because they were reshaped in place."""
         self.used_inference_mode = False
+        self.packs_tensors = False
+        """Whether the program has had a checkpoint or saved-tensor hooks."""
         self.needs_history = False
         """Under `functionalize`: whether the backward pass must run the program's own Python on its own history."""
         self.refusals_elsewhere: list[CaptureError] = []
@@ -203,6 +205,7 @@ class Recorder(DispatchMode):
                 raise self.refusal(cause, "Make the tensor after the change, or use torchpure.functionalize.")
 
     def saving_with(self, hooks: Any, entering: bool) -> None:
+        self.packs_tensors = True
         saved_tensors.mark(self, hooks, entering)
 
     # Operators
