@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch.export import AdditionalInputs, Dim, ShapesCollection
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchpure
 from tests.test_capture import assert_matches, ramp
@@ -203,3 +204,30 @@ def test_a_stride_of_zero_on_a_size_of_one_orders_the_result(shape, dim):
 
     x = torch.ones(shape)
     assert torchpure.capture(function, (x,), dynamic_shapes=[(dim, dim)])(x).stride() == function(x).stride()
+
+
+@pytest.mark.parametrize("subject", [torchpure.capture, lambda *args, **kw: torchpure.export(*args, **kw).module()])
+def test_a_norm_layer_that_trains_refuses_a_batch_of_one(subject):
+    module = torch.nn.BatchNorm1d(4)
+    program = subject(module, (torch.randn(3, 4),), dynamic_shapes=({0: Dim.AUTO},))
+    with pytest.raises((torchpure.GuardError, AssertionError), match=">= 2"):
+        program(torch.randn(1, 4))
+    assert module.running_var.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("around", ["vmap", "make_fx"])
+def test_a_dynamic_program_under_a_transform_or_tracer(around):
+    def function(x):
+        y = x.clone()
+        y[1:] = 0
+        y.as_strided((2, 2), (1, 4), 1).mul_(3)
+        return y.view(x.shape[0], -1)
+
+    program, batch = (
+        torchpure.capture(function, (torch.ones(3, 4),), dynamic_shapes=({0: Dim.AUTO},)),
+        torch.randn(2, 5, 4),
+    )
+    if around == "vmap":
+        torch.testing.assert_close(torch.vmap(program)(batch), torch.vmap(function)(batch))
+    else:
+        torch.testing.assert_close(make_fx(lambda x: program(x))(batch[0])(batch[1]), function(batch[1]))

@@ -436,3 +436,22 @@ def test_written_state_that_is_rebound_to_shared_memory_is_declined():
 
     with pytest.raises(torchpure.CaptureError, match="memory that other state gets too"):
         torchpure.export(Twins(), (torch.ones(1),))
+
+
+def writes_through_a_reshape(x):
+    y = x * 2
+    y.reshape(-1)[0] = 9
+    return y
+
+
+@pytest.mark.parametrize("function", [writes_through_a_reshape, lambda x: (x * 2).as_strided((3,), (1,)) * 1])
+def test_strides_that_reach_a_value_through_a_result_are_checked(function):
+    module = torchpure.export(function, (torch.ones(2, 3),)).module()
+    with pytest.raises(AssertionError, match="is_contiguous"):
+        module(torch.randn(3, 2).t())
+
+
+def test_strides_are_free_where_a_write_comes_before_the_reshape():
+    x = torch.randn(3, 2).t()
+    module = torchpure.export(lambda x: (x * 2).relu_().reshape(-1), (torch.ones(2, 3),)).module()
+    torch.testing.assert_close(module(x), (x * 2).relu().reshape(-1))

@@ -336,3 +336,15 @@ def test_a_result_is_the_tensor_that_was_left_in_state():
     state = {}
     result = torchpure.functionalize(lambda x: state.setdefault("last", x * 2))(torch.ones(2))
     assert result is state["last"] and result.tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("captures", [False, True])
+def test_vmap_over_the_last_dimension(captures):
+    def function(x):
+        y = (x * 2)[None, None]
+        return torch.nn.functional.scaled_dot_product_attention(y, y, y)
+
+    batch = torch.randn(5, 8, 3)
+    candidate = torchpure.capture(function, (torch.ones(5, 8),)) if captures else torchpure.functionalize(function)
+    torch.testing.assert_close(torch.vmap(candidate, 2)(batch), torch.stack([function(x) for x in batch.unbind(2)]))

@@ -25,6 +25,30 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "hook on a written window outside its argument": case(
+        HISTORY, ["[0]"], "t = x0.as_strided([3], [4], 0)", "t.mul_(2)", "hook(t)"
+    ),
+    "write to a window that was taken under no_grad": case(
+        POOL + LEAF, [""], NO_GRAD + "t = x0.as_strided([2], [4], 0)", "t[1:].add_(1)"
+    ),
+    **{
+        f"{name} of a buffer that was filled from a transpose": case(
+            "ramp(1, 2, 8, 4).requires_grad_() / 9",
+            [""],
+            "t = torch.empty(1, 2, 4, 8).copy_(x0.mT)",
+            "hook(x0 * 1)",
+            f"return {call}",
+        )
+        for name, call in {
+            "attention": "F.scaled_dot_product_attention(t, t, t)",
+            "group_norm": "F.group_norm(t, 1)",
+            "kron": "torch.kron(t[0, 0], torch.ones(2, 2))",
+            "pdist": "F.pdist(t[0, 0])",
+        }.items()
+    },
+    "ctc_loss with plain lengths": case(
+        HISTORY, [""], "return F.ctc_loss(x0[:, None].log_softmax(2), torch.ones(1, 1).long(), (4,), (1,))"
+    ),
     "zeros beside a negated argument": Sample(
         source_of(
             ["pool0 = torch.tensor([1j, -1j, 2])"],
@@ -331,6 +355,7 @@ def test_hard_cases_export_with_the_right_gradient_or_none(name):
 
 
 TRANSFORMED_CASES = {
+    "draw into an empty tensor": case(POOL, ["[:0]"], "x0[:1].add_(1).normal_()"),
     "write to a row": case(POOL, [""], "y = x0 * 1", "y[-1].mul_(2)", "return y"),
     "writes through two views of one base": case(POOL, ["", "[:, 1:]"], "x1.cumsum_(0)", "x0.neg_()"),
     "write to windows that overlap": case(POOL, [".view(-1).unfold(0, 3, 2)"], "x0[1] = 3"),
@@ -362,6 +387,17 @@ def test_hard_cases_match_eager_under_a_transform(name, transform):
 
 BRANCH = "if x0.sum() > -99: pass"
 LIVE_CASES = {
+    "storage taken after a branch": case(
+        POOL, [""], "y = x0 * 2", BRANCH, "t = y[1].set_(y.untyped_storage(), 1, [2], [2])[:]", "y.add_(1)", "return t"
+    ),
+    "dimension of size 1, written after a branch": case(
+        "ramp(2, n, 2, m).contiguous(memory_format=torch.channels_last)",
+        ["[-1, 1:, 1:, 1]"],
+        "t = x0.clone()",
+        BRANCH,
+        "t[:] += 1",
+        "return t",
+    ),
     "argument in other memory, reshaped and written after a branch": case(
         HISTORY, [""], "x0.data = x0.data * 2", "x0.squeeze_()", "t = x0.flatten()", BRANCH, "t.add_(t)"
     ),

@@ -41,7 +41,7 @@ class InputWriter:
 
     def sums_exactly(self):
         """False once a write to their bits has made floats whose sum depends on its order."""
-        tensors = [self.names[name].detach() for name in self.tensors if type(self.names[name]) is torch.Tensor]
+        tensors = [t.detach().clone() for t in map(self.names.get, self.tensors) if type(t) is torch.Tensor]
         parts = [part for t in tensors if not is_integer(t) for part in ((t.real, t.imag) if t.is_complex() else (t,))]
         return all(((part == part.round()) & (part.abs() < 1e5)).all() for part in parts)
 

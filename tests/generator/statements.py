@@ -105,7 +105,7 @@ class Writer(ExpressionWriter):
     def has_room(self, name):
         """A storage that has to grow gets uninitialised memory."""
         tensor = self.names[name]
-        used = tensor.storage_offset() * tensor.dtype.itemsize
+        used = tensor.storage_offset() * torch.float64.itemsize  # `set_` counts the offset in its target's dtype.
         return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() - used >= 32
 
     def autograd_statement(self, name, new):

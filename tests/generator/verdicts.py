@@ -61,14 +61,15 @@ def refusal_in(error):
 def known_difference(sample, eager_error, error):
     """Those in docs/semantics.md. In each, one side raises."""
     eager, ours = str(eager_error), str(error)
+    forbids_write = "a leaf Variable" in ours or "being modified inplace" in ours
     cases = {
         "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
         "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
         "two faults in one statement": eager_error is not None
-        and any(text in ours for text in ("single memory location", "a leaf Variable", "automatic differentiation")),
+        and (forbids_write or any(text in ours for text in ("single memory location", "automatic differentiation"))),
         "a view older than a reshape": "not have been used in the graph" in ours
         and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
-        "a sibling that became a leaf": "a leaf Variable" in ours and ".requires_grad_(True)" in sample.source,
+        "a sibling that became a leaf": forbids_write and ".requires_grad_(True)" in sample.source,
         "a detached inference tensor": eager_error is None and "update to inference" in ours,
         "a subclass in inference mode": sample.features.subclasses and sample.features.dynamic and "Cannot set" in ours,
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,

@@ -199,6 +199,11 @@ def undisturbed() -> AbstractContextManager[None]:
     return Surroundings.now().bare().entered()
 
 
+def without_dispatch_modes() -> AbstractContextManager[None]:
+    """For work on a capture's own symbols, which a tracer around the call would try to record."""
+    return replace(Surroundings.now(), dispatch_modes=[]).entered()
+
+
 def autocast_keeps_casts() -> bool:
     """It does until the outermost region ends."""
     torch.autocast_increment_nesting()

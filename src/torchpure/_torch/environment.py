@@ -55,7 +55,8 @@ class Environment(ShapeEnv):
         asker: FrameType = sys._getframe(1)
         while asker.f_back is not None and asker.f_globals.get("__name__") in _SYMBOL_MODULES:
             asker = asker.f_back
-        from_user = not is_machinery(asker.f_code.co_filename)
+        # A norm layer raises for a size of 1, in Python, as user code might.
+        from_user = not is_machinery(asker.f_code.co_filename) or asker.f_code.co_name.startswith("_verify_")
         if from_user and self._pretended is not None and sym_node.hint is not None:
             return sym_node._expr.xreplace(self._pretended)
         if sym_node.hint is None and sym_node.pytype is bool and _is_plain_test(*args, **kwargs):

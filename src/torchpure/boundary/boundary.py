@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import has_no_tracers, is_under_transform, settings_checker, transforms_are_active
+from torchpure._torch.dispatch import has_no_tracers, is_under_transform, settings_checker
 from torchpure._torch.tensors import has_own_functions
 from torchpure.boundary.assignments import build_result
 from torchpure.boundary.layouts import LayoutGuard, Likeness, likeness_of
@@ -175,7 +175,7 @@ class Boundary:
             self.sizes.check(entry.parts, entry.inputs[len(entry.inputs) - len(self.trace.numbers) :])
 
     def _restriding(self, parts: list[torch.Tensor], numbers: list[Any]) -> Restriding | None:
-        orders = other_orders(self.trace.inputs, parts) if self.plain and not transforms_are_active() else {}
+        orders = other_orders(self.trace.inputs, parts) if self.plain else {}
         if not orders:
             return None
         self._check_layouts(in_orders(parts, orders), numbers)

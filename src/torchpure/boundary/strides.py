@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpure._torch import OpOverload
+from torchpure._torch.dispatch import is_batched
 from torchpure.boundary.concrete import Concrete
 from torchpure.boundary.layouts import ORDINARY
 from torchpure.ir.graph import Value, bind, map_variables
@@ -43,6 +44,14 @@ class Restriding(NamedTuple):
 
 def in_orders(parts: Sequence[torch.Tensor], orders: dict[int, tuple[int, ...]]) -> list[torch.Tensor]:
     return [handover.in_order(part, orders[at]) if at in orders else part for at, part in enumerate(parts)]
+
+
+def batches_first(parts: Sequence[torch.Tensor], handles: Sequence[Handle]) -> list[torch.Tensor]:
+    """Under `vmap`, a result that seems dense would keep the gaps in which its operand has the other samples."""
+    return [
+        handover.in_order(part, handle.layout.copy_order) if is_batched(part) and not handle.layout.dense else part
+        for part, handle in zip(parts, handles)
+    ]
 
 
 def other_orders(handles: Sequence[Handle], parts: Sequence[torch.Tensor]) -> dict[int, tuple[int, ...]]:

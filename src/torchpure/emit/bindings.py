@@ -19,12 +19,18 @@ from torchpure.ir.graph import Number, Value, map_variables
 from torchpure.ops.facts import facts_of
 
 _chosen: dict[Hashable, Callable[..., Any]] = {}
+_SIZE_METHODS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.sym_size.int: torch.Tensor.size,  # The operators have no rule for `vmap`.
+    torch.ops.aten.sym_stride.int: torch.Tensor.stride,
+}
 _NUMBERS = {torch.SymInt: 2, torch.SymFloat: 2.5, torch.SymBool: True}
 
 
 def fastest_callable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
     if type(op) is not OpOverload or op.namespace != "aten":
         return fast_callable(op)
+    if op in _SIZE_METHODS:
+        return _SIZE_METHODS[op]
     key = op, tuple(map(_kind, args)), *((name, _kind(item)) for name, item in kwargs.items())
     if key not in _chosen:
         with undisturbed(), warnings.catch_warnings():

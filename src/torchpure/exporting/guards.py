@@ -13,8 +13,9 @@ from torchpure._torch import expressions
 from torchpure._torch.export import argument_code, name_symbols
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.emit.flat_form import Slot
+from torchpure.exporting.strides import with_strides_that_matter
 from torchpure.tracing.recording import Recording
-from torchpure.tracing.trace import Handle, Storage, Trace
+from torchpure.tracing.trace import Handle
 
 
 def guard_code(recording: Recording, slots: list[Slot]) -> list[str]:
@@ -29,7 +30,7 @@ def guard_code(recording: Recording, slots: list[Slot]) -> list[str]:
     supplied = [(code, source) for code, source in given if not isinstance(source, Handle)]
     supplied += [(f"{code}.size()[{dim}]", n) for code, handle in tensors for dim, n in enumerate(handle.layout.shape)]
     supplied = [(code, number) for code, number in supplied if isinstance(number, SYMBOLIC)]
-    sensitive = _with_strides_that_matter(trace)
+    sensitive = with_strides_that_matter(recording)
     for code, handle in tensors:
         layout, facts = handle.layout, handle.storage.facts
         if facts.offset_matters:
@@ -41,19 +42,6 @@ def guard_code(recording: Recording, slots: list[Slot]) -> list[str]:
     conditions += [f"{code} == {number}" for code, number in supplied if not isinstance(number, SYMBOLIC)]
     symbolic = [(code, expressions.forms_of(number)[-1]) for code, number in supplied if isinstance(number, SYMBOLIC)]
     return conditions + (list(_size_conditions(trace.shapes.environment, symbolic)) if symbolic else [])
-
-
-def _with_strides_that_matter(trace: Trace) -> set[Storage]:
-    """Strides decide whether `reshape` and `contiguous` copy, which shows only where something is written."""
-    writes = any(call.written for call in trace.nodes)
-    copied = {handle.storage for handle in trace.stride_readers if writes}
-    return {
-        handle.storage
-        for handle in trace.inputs
-        if handle.storage.facts.written
-        or handle.storage.facts.windows
-        or (handle.storage in copied and not handle.layout.contiguous)
-    }
 
 
 def _size_conditions(environment: Any, supplied: list[tuple[str, Any]]) -> Iterator[str]:

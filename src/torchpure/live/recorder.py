@@ -108,6 +108,10 @@ class LiveRecorder(Recorder):
         self.temporaries.note_handle(standin, handle)
         return standin
 
+    def storage_for(self, tensor: torch.Tensor) -> torch.UntypedStorage:
+        self.temporaries.move(self.handle_of(tensor), writes=False)
+        return super().storage_for(tensor)
+
     def rebind(self, tensor: torch.Tensor, handle: Handle) -> None:
         super().rebind(tensor, handle)
         self.temporaries.note_handle(self.swap(tensor), handle)

@@ -10,6 +10,7 @@ import torch
 
 from torchpure._torch.dispatch import is_under_transform, no_function_modes
 from torchpure.boundary.overlap import OverlapGuard, from_bases
+from torchpure.boundary.strides import batches_first
 from torchpure.errors import CaptureError
 from torchpure.ir.interpreter import as_function
 from torchpure.passes.pipeline import Passes
@@ -36,6 +37,7 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     lowered = finish(lowering, handles)
     around = overlap.surroundings(parts) + from_bases(parts, views)
     inputs = overlap.protected(parts) if differentiable else parts
+    inputs = batches_first(inputs, trace.inputs) if transformed else inputs
     graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
     outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)
     return as_function(lowered.epilogue)(*parts, *around, *outputs)

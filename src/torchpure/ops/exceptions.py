@@ -37,6 +37,29 @@ DOUBTFUL_LAYOUTS = frozenset(
     }
 )
 
+# Like pointwise operators and reductions, they take any strides. Other kernels may count on a composite's `contiguous`.
+ANY_STRIDES = frozenset(
+    {
+        *("cat", "stack", "clone", "_to_copy", "to", "type_as", "copy", "flip", "repeat", "tril", "triu", "cumsum"),
+        *("index", "index_put", "index_select", "index_copy", "index_add", "index_fill", "gather", "embedding"),
+        *(
+            "scatter",
+            "scatter_add",
+            "slice_scatter",
+            "select_scatter",
+            "diagonal_scatter",
+            "masked_fill",
+            "fill",
+            "zero",
+        ),
+        *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "softmax", "scaled_dot_product_attention"),
+        *("new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "full_like", "ones_like", "zeros_like"),
+    }
+)
+
+# Given other strides than a composite would give them, these return wrong values and no error.
+TRUST_STRIDES = frozenset({"_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer", "_weight_norm_interface"})
+
 # Like pointwise operators, they order their result's dimensions by the operand's strides.
 FOLLOW_STRIDES = frozenset({"_to_copy", "empty_like", "full_like", "ones_like", "zeros_like"})
 

@@ -31,6 +31,7 @@ class Facts:
         self.changes_metadata = torch.Tag.inplace_view in op.tags or self.name in ("set_", "resize_", "resize_as_")
         self.pointwise = torch.Tag.pointwise in op.tags or self.name in exceptions.UNTAGGED_POINTWISE
         self.foreach = self.name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
+        self.takes_any_strides = self.pointwise or torch.Tag.reduction in op.tags or self.name in exceptions.ANY_STRIDES
         self.may_hide_writes = self.name in exceptions.HIDDEN_WRITERS
         self.seeded = torch.Tag.nondeterministic_seeded in op.tags
         self.depends_on_values = not _VALUE_TAGS.isdisjoint(op.tags)

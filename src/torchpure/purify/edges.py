@@ -180,7 +180,7 @@ class Edges:
             if target.layout.has_sign and self.is_diverted(target, by_windows=True):
                 self._give_up(target)
         call = copy.copy(call)
-        call.args = (map_variables(call.args[0], self._stale), *call.args[1:])
+        call.args = (map_variables(call.args[0], self.stale), *call.args[1:])
         call.written = [*variables_in(call.args[:1]), *call.written[len(targets) :]]
         return call
 
@@ -190,7 +190,8 @@ class Edges:
         if handle.family in memory.logs and (value := self._from_log(memory, handle)).differentiable:
             self.lowering.give_up(value, SIGNED_WRITE, SIGNED_WRITE_REMEDY)
 
-    def _stale(self, handle: Handle) -> Handle:
+    def stale(self, handle: Handle) -> Handle:
+        """A like view, whose gradient goes straight to the base."""
         if handle.layout.empty:
             return handle
         memory, stale = self.lowering.memories[handle.storage], copy.copy(handle)

@@ -12,7 +12,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.graph import Node, Value, map_variables
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
-from torchpure.ops.callbacks import Hook
+from torchpure.ops.callbacks import CustomBackward, Hook
 from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
 from torchpure.purify.edges import Edges, stale_views
@@ -149,6 +149,9 @@ class GradientLowering(Lowering):
             return self.without_gradient(memory.read(log, handle))
         return self.detach(memory.read(first, handle))
 
+    def read_window(self, handle: Handle) -> Value:
+        return self.read(self.edges.stale(handle))
+
     def write(self, handle: Handle, value: Value, tracked: bool) -> None:
         memory, family = self.memories[handle.storage], handle.family
         if value.differentiable and (tracked or forward_mode_is_active()):
@@ -238,6 +241,8 @@ class GradientLowering(Lowering):
         if isinstance(call.op, Hook):
             return lower_hook(self, call)
         args = map_variables(call.args, self.read)
+        if isinstance(call.op, CustomBackward):  # It may take a view of what it has saved.
+            args = (*args[:2], *map_variables(call.args[2:], lambda h: self.builder.for_kernel(self.read(h), h.layout)))
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
             return

@@ -108,6 +108,10 @@ class Lowering:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
         return self.values[handle] if memory is None else memory.read(self.log_of(memory), handle)
 
+    def read_window(self, handle: Handle) -> Value:
+        """What lies in the handle's memory. Its gradient does not pass through the handle's own hooks."""
+        return self.read(handle)
+
     def read_whole(self, handle: Handle) -> Value:
         """The root of a new tensor's memory."""
         memory = self.memories.get(handle.storage)
@@ -178,7 +182,9 @@ class Lowering:
             value = self.operand(call, handle)
             if value.layout is not handle.layout:
                 same_layouts = False
-                return self.builder.with_strides(value, handle.layout) if sees_strides else value
+                if sees_strides:
+                    return self.builder.with_strides(value, handle.layout)
+                return value if facts and facts.takes_any_strides else self.builder.for_kernel(value, handle.layout)
             return value
 
         args = map_variables(call.args, operand)

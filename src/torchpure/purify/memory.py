@@ -65,6 +65,8 @@ class Memory:
             members = [member for member in self.members if member not in last] + last
         else:
             start, members = values[root], [] if root in last else last
+            if layout.negative and layout.dtype.is_complex and not members:  # Resolving it may lose the sign of a zero.
+                members = [member for member in last or self.members if not member.layout.negative]
         log = Log(builder, self.root, start)
         for member in members:
             self.write(log, member, values[member])

@@ -74,6 +74,7 @@ class Outputs:
                 self.lowering.builder.origin = calls[
                     min(max(noted.first_write, noted.last_write), len(calls) - 1)
                 ].origin
-                writes.append(WriteBack(index, self.add(self.of(target)), target))
+                value = self.lowering.read(target) if target is access.handle else self.lowering.read_window(target)
+                writes.append(WriteBack(index, self.add(self.for_storage(value, target.storage)), target))
         self.lowering.builder.origin = calls[-1].origin if calls else None
         return writes

@@ -16,6 +16,7 @@ from torchpure.ops.builder import Builder
 from torchpure.ops.shape_rules import wrapped
 
 aten = torch.ops.aten
+MOST_ELEMENTS = 1 << 62
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.reshape.default)
 IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
 _SIGN_FLIPS = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
@@ -40,8 +41,6 @@ def read_view(builder: Builder, op: OpOverload, parent: Value, args: Sequence[An
 
 def _flip_signs(builder: Builder, op: OpOverload, value: Value) -> Value:
     if op is aten._neg_view.default and value.layout.dtype.is_complex:  # Complex `neg` may lose the sign of a zero.
-        if value.layout.negative:
-            return builder.call(op, value)  # type: ignore[no-any-return]
         parts = _flip_signs(builder, op, _reinterpret(builder, aten.view_as_real.default, value, ()))
         return _reinterpret(builder, aten.view_as_complex.default, parts, ())
     result: Value = builder.call(_SIGN_FLIPS[op], value)
@@ -117,13 +116,15 @@ def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, firs
 
 
 def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any, stop: Any, step: Size) -> Value:
+    if vmap_randomness() and isinstance(stop, int) and stop > MOST_ELEMENTS:  # There it would list every index.
+        stop = old.layout.shape[dim]
     arguments = (dim, start, stop) if surely_equal(step, 1) else (dim, start, stop, step)
     result: Value = builder.call(aten.slice_scatter.default, old, new, *arguments)
     return result
 
 
 def _write_select(builder: Builder, old: Value, new: Value, dim: int, index: Size) -> Value:
-    if new.differentiable and vmap_randomness():  # There `select_scatter` multiplies the gradient by the size.
+    if vmap_randomness():  # There `select_scatter` multiplies the gradient by the size.
         index = wrapped(index, old.layout.shape[dim])
         return _write_slice(builder, old, builder.call(aten.unsqueeze.default, new, dim), dim, index, index + 1, 1)
     result: Value = builder.call(aten.select_scatter.default, old, new, dim, index)

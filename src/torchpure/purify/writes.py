@@ -59,8 +59,10 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         if not any(is_differentiable(target.layout.dtype) for target in call.written):
             value = lowering.detach(value)  # Some twins refuse an integer result of an operand with a history.
         # A fused optimizer pairs its operands' elements by their order in memory.
-        sees_strides = facts.seeded or facts.name.startswith("_fused_")
-        return builder.with_strides(value, handle.layout) if sees_strides else value
+        if facts.seeded or facts.name.startswith("_fused_"):
+            return builder.with_strides(value, handle.layout)
+        takes_any = facts.pointwise or twin.takes_any_strides or "_foreach_" in facts.name
+        return value if takes_any else builder.for_kernel(value, handle.layout)
 
     result = builder.call(twin.op, *map_variables(args, operand), **map_variables(kwargs, operand))
     _hand_over(lowering, call, variables_in([result]))
@@ -81,6 +83,8 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     order = range(len(layout.shape)) if layout.contiguous else rehearsal.drawing_order(facts.name, layout)
     # Under `vmap` the other twins draw anew for each sample, whatever `randomness` says, and this one needs no batch.
     batched = lowering.on_copies is on_copies.run_on_copies and vmap_randomness()
+    if batched and layout.empty:
+        return None
     if batched and "different" in batched and not _is_whole_batch(target):
         cause = f"{call.op} fills a part of a batch, and eager's numbers for that depend on where `vmap` keeps it."
         raise CaptureError(f"{located(cause, call.origin)}\nDraw a new tensor, and copy it.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import HigherOrderOperator
-from torchpure._torch.dispatch import has_no_tracers, without_bookkeeping
+from torchpure._torch.dispatch import has_no_tracers, without_bookkeeping, without_dispatch_modes
 from torchpure.emit.python import Function, to_python
 from torchpure.ir.graph import Graph, Node, map_variables
 from torchpure.passes.dead_code import remove_dead_code
@@ -46,8 +46,9 @@ def _in_python(stages: Stages, in_place: bool) -> Function:
 
     @cache
     def traceable() -> Function:
-        body, finish = with_writes(stages, in_place) if has_bodies else (graph, epilogue)
-        return to_python(followed_by(bind_symbols(body, stages.shapes), finish))
+        with without_dispatch_modes():
+            body, finish = with_writes(stages, in_place) if has_bodies else (graph, epilogue)
+            return to_python(followed_by(bind_symbols(body, stages.shapes), finish))
 
     if len(stages.graph.nodes) < MANY_CALLS and not has_bodies:
         return traceable()

@@ -16,6 +16,7 @@ from torchpure._torch.dispatch import (
     no_autocast,
     transforms_are_active,
     vmap_randomness,
+    without_dispatch_modes,
 )
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.overlap import from_bases
@@ -43,7 +44,7 @@ class Runners:
         if wanted is not None:
             key = wanted, entry.apart, is_under_transform() and _transforms(), self._moving_views(entry)
         if key not in self.built:
-            with self.boundary.lock:
+            with self.boundary.lock, without_dispatch_modes():
                 self.built[key] = self.built.get(key) or self._build(entry)
                 self.boundary.check_sizes_again(entry)
         return self.built[key](entry)

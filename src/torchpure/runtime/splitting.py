@@ -119,6 +119,10 @@ def through_history(outer: Stages, compiler: Compiler | str | None) -> Callable[
     boundary = Boundary(stages.recording, accesses_for(stages.recording.backward))
 
     def run(given: Entry) -> Any:
+        if transforms_are_active() and (cause := outer.trace.lost_gradient):
+            raise CaptureError(
+                f"This program has no gradient under a function transform, since {cause}. Use backward()."
+            )
         entry = boundary.enter(*boundary.arguments.split(given.values))
         with no_autocast():
             return step.call(entry.tensors, entry.parts, entry.inputs, partial(boundary.leave, entry))

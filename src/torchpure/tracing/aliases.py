@@ -99,7 +99,9 @@ def window(recorder: Recorder, parent: Handle, layout: Layout, offset: Size) -> 
     call = recorder.add(aten.as_strided.default, (parent, layout.shape, layout.strides, offset), {})
     handle = call.result = _derived(call, parent, layout, simplified(offset))
     handle.tangled = layout.overlaps_itself
-    parent.storage.noting().windows.append(handle)
+    noted = parent.storage.noting()
+    noted.windows.append(handle)
+    noted.restricted |= not torch.is_grad_enabled()
     return handle
 
 

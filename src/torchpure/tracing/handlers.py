@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchpure.tracing import aliases, indexing, literals
+from torchpure.tracing import indexing, literals
 from torchpure.tracing.autograd_handlers import AUTOGRAD_HANDLERS, Handler, make_leaf
 from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
 from torchpure.tracing.standin import OWN_METHODS, StandIn, wrappers_in
@@ -49,7 +49,7 @@ def _read_offset(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, 
 
 
 def _storage(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return aliases.storage_for(mode.recorder, args[0])
+    return mode.recorder.storage_for(args[0])
 
 
 def _is_set_to(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

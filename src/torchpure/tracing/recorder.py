@@ -132,6 +132,9 @@ class Recorder(DispatchMode):
         if handle.layout is not old.layout or handle.offset is not old.offset:
             standin.take_layout(handle.layout, handle.offset)
 
+    def storage_for(self, tensor: torch.Tensor) -> torch.UntypedStorage:
+        return aliases.storage_for(self, tensor)
+
     def existed_before(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self.existing
 

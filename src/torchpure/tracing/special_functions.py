@@ -81,6 +81,15 @@ def _dropout(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any
     return tensor.mul_(mask) if mask is ones else tensor * mask
 
 
+def _ctc_loss(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """C++ would copy lengths that are given as numbers into a tensor through its data pointer."""
+
+    def as_tensor(lengths: Any) -> Any:
+        return torch.tensor(lengths, device="cpu") if isinstance(lengths, list | tuple) else lengths
+
+    return function(*map(as_tensor, args), **{name: as_tensor(item) for name, item in kwargs.items()})
+
+
 def _replaced_by(replacement: Callable[..., Any]) -> Handler:
     def handler(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain = all(isinstance(item, StandIn) for item in items_in([args, list(kwargs.values())], torch.Tensor))
@@ -95,6 +104,7 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.tensor_split, torch.Tensor.tensor_split], _tensor_split),
     **dict.fromkeys([torch.lstm, torch.ops.aten.lstm.input], _lstm),
     **dict.fromkeys([torch.nn.functional.dropout, torch.dropout, torch.dropout_], _dropout),
+    **dict.fromkeys([torch.nn.functional.ctc_loss, torch.ctc_loss], _ctc_loss),
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.linear_cross_entropy: _seeing_requires_grad,
     **dict.fromkeys(FOREACH_ADD, _foreach_add),

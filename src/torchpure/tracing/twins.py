@@ -250,6 +250,12 @@ class Twins:
     def lift_again(self, standin: StandIn) -> Handle:
         """After `functionalize` has computed a stand-in's value, that value is an input of the next trace."""
         handle = self.add_input(computed_value(standin))
+        if not handle.layout.symbolic and 1 in handle.layout.shape:
+            with no_function_modes():
+                own = Layout.of(standin)
+            # Eager compares the strides of dimensions of size 1 too, and a computed value may have any.
+            if own.shape == handle.layout.shape and own.has_strides_of(handle.layout):
+                handle.layout = handle.layout.reshaped(own.shape, own.strides)
         if id(standin) in self.originals:
             self.first_handles[id(standin)] = handle
         self.recorder.resume(standin, handle)

@@ -1,0 +1,54 @@
+"""Finds the inputs whose strides decide a value. An exported program must check those, and takes any for the rest."""
+
+from __future__ import annotations
+
+import torch
+
+from torchpure._torch import OpOverload
+from torchpure.ops import exceptions
+from torchpure.ops.facts import facts_of
+from torchpure.tracing.recording import Recording
+from torchpure.tracing.trace import Handle, Storage
+
+aten = torch.ops.aten
+
+
+def with_strides_that_matter(recording: Recording) -> set[Storage]:
+    """Strides decide whether `reshape` and `contiguous` copy, which shows only where something is written."""
+    trace = recording.trace
+    found = {handle.storage for handle in trace.inputs if handle.storage.facts.written or handle.storage.facts.windows}
+    if any(call.written for call in trace.nodes):
+        copied = {handle.storage for handle in trace.stride_readers}
+        found |= {
+            handle.storage for handle in trace.inputs if handle.storage in copied and not handle.layout.contiguous
+        }
+    return found | _sources_of_strides(recording)
+
+
+def _sources_of_strides(recording: Recording) -> set[Storage]:
+    """Walks backwards, from each result whose strides matter to the operands that it takes them from."""
+    trace, found = recording.trace, set[Storage]()
+    used_later: dict[Storage, set[Handle]] = {}
+
+    def note_uses(items: list[Handle]) -> None:
+        for handle in items:
+            if isinstance(handle, Handle) and handle.storage.facts.written:
+                used_later.setdefault(handle.storage, set()).add(handle)
+
+    note_uses(recording.leaves)
+    for position in reversed(range(len(trace.nodes))):
+        call = trace.nodes[position]
+        if call.op is aten.view.default and (source := call.args[0]) in trace.stride_readers:
+            # Were this a copy, a later write would miss either it or its source.
+            if source.storage.facts.last_write > position and source in used_later.get(source.storage, ()):
+                found.add(source.storage)
+        elif call.op is aten.as_strided.default:
+            found.add(call.args[0].storage)
+        elif isinstance(call.op, OpOverload):
+            facts = facts_of(call.op)
+            follows = facts.pointwise or facts.name in exceptions.FOLLOW_STRIDES
+            follows = follows and bool(found) and call.kwargs.get("memory_format") in (None, torch.preserve_format)
+            if facts.name in exceptions.TRUST_STRIDES or (follows and any(r.storage in found for r in call.results)):
+                found.update(operand.storage for operand in call.operands if isinstance(operand, Handle))
+        note_uses(call.operands)
+    return found
