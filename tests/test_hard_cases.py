@@ -25,6 +25,11 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "dynamic size of 1 beside a written view": case(
+        POOL, ["[:1]", "[:2, 1]"], "x1[:2] += 1", "return x0 * 1", dynamic=True
+    ),
+    "history for a detached argument": case(HISTORY, [".detach().clone()", ""], "x0.detach_()", "x0.add_(x1)"),
+    "reshaped, then detached": case(HISTORY, [""], "y = x0 * 2", "t = y * y", "y.unsqueeze_(0).detach_()", "return y"),
     "hook on a written window outside its argument": case(
         HISTORY, ["[0]"], "t = x0.as_strided([3], [4], 0)", "t.mul_(2)", "hook(t)"
     ),

@@ -41,6 +41,8 @@ REFUSALS = (
     "`.data =` changes the shape or dtype",
 )
 STALE_PIECE = "its base or another view of its base has been modified"
+NEGATED_COMPLEX = re.compile(r"complex64.*_neg_view", re.DOTALL)
+ZEROS = re.compile(r"eager gives (-?0\.0|0|-2147483648), the candidate (-?0\.0|0|-2147483648)$")
 UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|x\d\.requires_grad_\(False\)|\.requires_grad_\(True\)")
 
 
@@ -61,12 +63,11 @@ def refusal_in(error):
 def known_difference(sample, eager_error, error):
     """Those in docs/semantics.md. In each, one side raises."""
     eager, ours = str(eager_error), str(error)
-    forbids_write = "a leaf Variable" in ours or "being modified inplace" in ours
+    forbids_write = any(text in ours for text in ("a leaf Variable", "modified inplace", "automatic differentiation"))
     cases = {
         "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
         "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
-        "two faults in one statement": eager_error is not None
-        and (forbids_write or any(text in ours for text in ("single memory location", "automatic differentiation"))),
+        "two faults in one statement": eager_error is not None and (forbids_write or "single memory location" in ours),
         "a view older than a reshape": "not have been used in the graph" in ours
         and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
         "a sibling that became a leaf": forbids_write and ".requires_grad_(True)" in sample.source,
@@ -96,5 +97,7 @@ def of_report(report, sample):
         return Verdict("known", "a view that only seems to require a gradient")
     if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):
         return Verdict("known", "the parts of an empty complex tensor")
+    if NEGATED_COMPLEX.search(sample.source) and all(ZEROS.search(item.detail) for item in report.differences):
+        return Verdict("known", "the sign of a complex zero")
     in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
     return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))

@@ -178,7 +178,8 @@ class Observation:
 
     def _note_gradients(self, sources: dict[str, torch.Tensor]) -> None:
         """Of a fixed, uneven weighting of every tensor that has a history after the run."""
-        sources = {name: source for name, source in sources.items() if source.requires_grad}
+        # A leaf that the run has frozen and then written no longer stands for the value that was passed in.
+        sources = {name: source for name, source in sources.items() if source.requires_grad and source.is_leaf}
         if not (self._roots and sources):
             return
         try:

@@ -111,7 +111,7 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
         cause = "The program makes an input require a gradient, which it has reshaped or which another one views."
         raise recorder.refusal(cause, "Call requires_grad_() outside, or on the result of detach().")
     tensor.requires_grad = wanted
-    if not isinstance(tensor, StandIn):
+    if not isinstance(tensor, StandIn) or tensor.requires_grad != wanted:  # A view has its base's flag too.
         return
     handle = recorder.handle_of(tensor)
     if not wanted:
@@ -147,8 +147,10 @@ def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
         recorder.without_trace(torch.Tensor.detach_, (tensor,), {}, cause, "Use detach(), or do that outside.")
         tensor.detach_()
         return
+    if real is not None:
+        return  # It has no history to lose, and must get the one that a later write gives it.
     before = [recorder.handle_of(part) for part in parts_of(tensor)]
-    tensor.detach_()
+    tensors.swap_contents(tensor, tensor.detach()) if id(tensor) in recorder.became_views else tensor.detach_()
     for part, handle in zip(parts_of(tensor), before):
         part.handle = aliases.detached(recorder, handle)
 

@@ -114,6 +114,12 @@ def _obstacle(trace: Trace, inputs: list[Lifted], results: list[torch.Tensor]) -
         "gives an input that requires a gradient another shape or dtype through `.data =`": any(
             given.tensor.requires_grad and _changes_kind(trace, handle) for given in inputs for handle in given.handles
         ),
+        "reshapes a view that has a hook in place": any(
+            handle in handle.storage.facts.reshaped and handle.parent in handle.storage.facts.hooked
+            for call in trace.nodes
+            for handle in call.results
+            if isinstance(handle, Handle)
+        ),
         "returns a new leaf that requires a gradient": any(result.is_leaf for result in results),
     }
     return next((cause for cause, applies in causes.items() if applies), None)

@@ -1,11 +1,12 @@
 """Whether a trace that took each size to be at least 2 also holds where one is 0 or 1.
 
-Kernels handle such sizes by themselves. Three things could differ: a branch in Python, the shape of a view, and
-whether `reshape` or `contiguous` copies.
+Kernels handle such sizes by themselves. Four things could differ: a branch in Python, the shape of a view, how
+windows on a written input overlap, and whether `reshape` or `contiguous` copies.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
@@ -33,6 +34,7 @@ def why_not_served(tracer: Tracer, recording: Recording, sizes: dict[Any, int]) 
     values = environment.at(sizes)
     return (
         _other_view(recording.trace, values, sizes)
+        or _other_sharing(recording.trace, sizes)
         or _other_alias(recording, sizes)
         or _other_branch(tracer, recording, values)
     )
@@ -79,6 +81,18 @@ def _other_view(trace: Trace, values: dict[Any, Any], sizes: dict[Any, int]) -> 
 
 # The views whose result is no one formula of their operand's sizes.
 _CLAMPING = frozenset({"slice", "select", "squeeze", "split", "split_with_sizes", "unsafe_split", "diagonal", "unfold"})
+
+
+def _other_sharing(trace: Trace, sizes: dict[Any, int]) -> Reason | None:
+    """Which of the windows on a written memory holds the others has been worked out for larger sizes."""
+    windows = Counter(handle.storage.place for handle in trace.inputs for _ in (handle, *handle.storage.facts.windows))
+    written = {handle.storage.place for handle in trace.inputs if handle.storage.facts.written}
+    shared = [
+        handle for handle in trace.inputs if handle.storage.place in written and windows[handle.storage.place] > 1
+    ]
+    if any(_mentions(handle.layout.shape, sizes) for handle in shared):
+        return "the windows on a written input might overlap otherwise", None
+    return None
 
 
 def _other_alias(recording: Recording, sizes: dict[Any, int]) -> Reason | None:
