@@ -581,3 +581,9 @@ def test_a_write_outside_a_batched_view_is_declined_for_a_gradient():
     assert run(sample, "grad_of_vmap of functionalize") == Verdict(
         "declined", "reaches outside an argument that is a view"
     )
+
+
+def test_a_recorded_backward_pass_declines_a_new_history_for_an_expanded_argument():
+    lines = "y = gradient_of(checkpoint(block, x0, use_reentrant=False), x0, True)", "x0.t_()", "return y"
+    verdict = run(case(HISTORY, ["[:1].expand(4, 3)"], *lines), "capture")
+    assert verdict == Verdict("declined", "a forward and a backward graph cannot")

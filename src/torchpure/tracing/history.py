@@ -120,6 +120,11 @@ def _obstacle(trace: Trace, inputs: list[Lifted], results: list[torch.Tensor]) -
             for handle in call.results
             if isinstance(handle, Handle)
         ),
+        "changes the history of an input that is expanded": any(
+            given.twin.grad_fn is not (given.edge and given.edge.node) and handle.layout.repeated_dims
+            for given in inputs
+            for handle in given.handles
+        ),
         "returns a new leaf that requires a gradient": any(result.is_leaf for result in results),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
