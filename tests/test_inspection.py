@@ -170,8 +170,8 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_source_that_cannot_be_read():
-    program = torchpure.capture(eval("lambda x: x[0].add_(1)"), (torch.ones(2),))
-    assert "# <string>:1\n" in str(program) and Page(program).row("|<string>:1")
+    program = torchpure.capture(eval(compile("lambda x: x[0].add_(1)", "<lost>", "eval")), (torch.ones(2),))
+    assert "# <lost>:1\n" in str(program) and Page(program).row("|<lost>:1")
     assert "0 traced calls" in Page(torchpure.capture(lambda: 1, ())).html
 
 
