@@ -25,6 +25,12 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "copy onto itself from fewer dimensions": case(POOL, ["[0]"], "x0[None].copy_(x0)", dynamic=True),
+    "saved through .data, then written": case(HISTORY, [""], "y = x0 * x0.data", "return x0.add_(y)"),
+    "saved and written through one .data": case(HISTORY, [""], "t = x0.data", "y = x0 * t", "t.add_(1)", "return y"),
+    "custom write to a copy of a negated tensor": case(
+        POOL, [""], "y = torch.empty(4, 3).copy_(torch._neg_view(x0))", "fold(y, x0)", "return y"
+    ),
     "dynamic size of 1 beside a written view": case(
         POOL, ["[:1]", "[:2, 1]"], "x1[:2] += 1", "return x0 * 1", dynamic=True
     ),

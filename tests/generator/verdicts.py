@@ -42,7 +42,6 @@ REFUSALS = (
 )
 STALE_PIECE = "its base or another view of its base has been modified"
 NEGATED_COMPLEX = re.compile(r"complex64.*_neg_view", re.DOTALL)
-ZEROS = re.compile(r"eager gives (-?0\.0|0|-2147483648), the candidate (-?0\.0|0|-2147483648)$")
 UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|x\d\.requires_grad_\(False\)|\.requires_grad_\(True\)")
 
 
@@ -86,6 +85,12 @@ def _is_empty_history(difference):
     return is_flag or difference.detail.endswith("the candidate nothing new")
 
 
+def _is_sign_of_zero(difference):
+    """Seen through an integer view, a negative zero is the lowest number."""
+    found = re.search(r"eager gives ([-+()\d.j]+), the candidate ([-+()\d.j]+)$", difference.detail)
+    return bool(found) and len({complex(text.replace("-2147483648", "0")) for text in found.groups()}) == 1
+
+
 def of_report(report, sample):
     if report.ok:
         return SAME
@@ -97,7 +102,7 @@ def of_report(report, sample):
         return Verdict("known", "a view that only seems to require a gradient")
     if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):
         return Verdict("known", "the parts of an empty complex tensor")
-    if NEGATED_COMPLEX.search(sample.source) and all(ZEROS.search(item.detail) for item in report.differences):
+    if NEGATED_COMPLEX.search(sample.source) and all(map(_is_sign_of_zero, report.differences)):
         return Verdict("known", "the sign of a complex zero")
     in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
     return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))

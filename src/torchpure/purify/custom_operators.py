@@ -72,7 +72,7 @@ def _base(lowering: Lowering, memory: Memory, call: Call) -> Value:
     whole = lowering.builder.permute(whole, memory.window.layout.order)
     targets = [handle for handle in call.written if lowering.memories[handle.storage] is memory]
     # A window counts from the start of the base's storage, and only a new copy is known to start there.
-    if whole.layout.contiguous and all(_is_root(memory, handle) for handle in targets):
+    if whole.layout.contiguous and not whole.layout.has_sign and all(_is_root(memory, handle) for handle in targets):
         return whole
     return lowering.builder.packed(whole)
 

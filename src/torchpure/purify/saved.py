@@ -37,6 +37,8 @@ class Saved:
 
     def _is_spoilt(self, handle: Handle, since: int) -> bool:
         """For one that is written. A body's values are out of reach afterwards."""
+        if not handle.family.versioned:  # What `.data` returns has a version counter of its own.
+            return self.in_body or any(other.family is handle.family for other in handle.storage.facts.written)
         return self.in_body or any(facts.last_version_move >= since for facts in self._facts_of(handle))
 
     def changes_unseen(self, handle: Handle) -> bool:
