@@ -140,8 +140,7 @@ def _is_itself(source: Handle, target: Handle) -> bool:
 def _same_tensor(first: Handle, second: Handle) -> bool:
     signs = [(handle.layout.conjugate, handle.layout.negative) for handle in (first, second)]
     one, other = first.layout, second.layout
-    symbolic = one.symbolic or other.symbolic
-    if one.dense and (len(one.shape) != len(other.shape) if symbolic else one.strides != other.strides):
+    if one.dense and not (one.symbolic or other.symbolic) and one.strides != other.strides:
         return False  # Eager compares the strides of dimensions of size 1 too, and may take these for an overlap.
     return first is second or (signs[0] == signs[1] and first.window.same_elements(second.window))
 
