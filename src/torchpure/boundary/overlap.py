@@ -236,9 +236,8 @@ class OverlapGuard:
         for first, second in self.relatives:
             one, other = tensors.whole_batch(parts[first]), tensors.whole_batch(parts[second])
             related = self.accesses[first].handle.family is self.accesses[second].handle.family
-            if (one.requires_grad or other.requires_grad) and (
-                tensors.base_of(one) is tensors.base_of(other)
-            ) != related:
+            one_base = tensors.base_of(one) is tensors.base_of(other)
+            if one_base != related and (one.requires_grad or other.requires_grad):
                 expected = "views of one tensor" if related else "unrelated in autograd"
                 raise GuardError(f"{self.names[first]} and {self.names[second]}: expected them {expected}. {_REMEDY}")
 

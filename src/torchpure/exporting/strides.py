@@ -47,7 +47,7 @@ def _sources_of_strides(recording: Recording) -> set[Storage]:
         elif isinstance(call.op, OpOverload):
             facts = facts_of(call.op)
             follows = facts.pointwise or facts.name in exceptions.FOLLOW_STRIDES
-            follows = follows and bool(found) and call.kwargs.get("memory_format") in (None, torch.preserve_format)
+            follows = follows and call.kwargs.get("memory_format") in (None, torch.preserve_format)
             if facts.name in exceptions.TRUST_STRIDES or (follows and any(r.storage in found for r in call.results)):
                 found.update(operand.storage for operand in call.operands if isinstance(operand, Handle))
         note_uses(call.operands)

@@ -143,7 +143,7 @@ class Builder:
     def for_kernel(self, value: Value, layout: Layout) -> Value:
         """With strides that any kernel takes, if it takes those of the traced tensor."""
         own = value.layout
-        if own is layout or own.empty or own.has_strides_of(layout) or (own.dense and own.order == layout.copy_order):
+        if own.has_strides_of(layout) or (own.dense and own.order == layout.copy_order):
             return value
         return self.with_strides(value, layout)
 

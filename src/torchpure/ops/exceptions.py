@@ -42,16 +42,8 @@ ANY_STRIDES = frozenset(
     {
         *("cat", "stack", "clone", "_to_copy", "to", "type_as", "copy", "flip", "repeat", "tril", "triu", "cumsum"),
         *("index", "index_put", "index_select", "index_copy", "index_add", "index_fill", "gather", "embedding"),
-        *(
-            "scatter",
-            "scatter_add",
-            "slice_scatter",
-            "select_scatter",
-            "diagonal_scatter",
-            "masked_fill",
-            "fill",
-            "zero",
-        ),
+        *("scatter", "scatter_add", "slice_scatter", "select_scatter", "diagonal_scatter"),
+        *("masked_fill", "fill", "zero"),
         *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "softmax", "scaled_dot_product_attention"),
         *("new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "full_like", "ones_like", "zeros_like"),
     }

@@ -240,9 +240,11 @@ class GradientLowering(Lowering):
     def lower_rule(self, call: Call) -> None:
         if isinstance(call.op, Hook):
             return lower_hook(self, call)
-        args = map_variables(call.args, self.read)
-        if isinstance(call.op, CustomBackward):  # It may take a view of what it has saved.
-            args = (*args[:2], *map_variables(call.args[2:], lambda h: self.builder.for_kernel(self.read(h), h.layout)))
+        kept = call.args[2:] if isinstance(call.op, CustomBackward) else ()  # It may take a view of what it has saved.
+        args = (
+            *map_variables(call.args[: len(call.args) - len(kept)], self.read),
+            *map_variables(kept, lambda handle: self.builder.for_kernel(self.read(handle), handle.layout)),
+        )
         if not call.written:
             self.builder.append(call.op, args, {}, None, effect=True)
             return

@@ -116,7 +116,7 @@ def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, firs
 
 
 def _write_slice(builder: Builder, old: Value, new: Value, dim: int, start: Any, stop: Any, step: Size) -> Value:
-    if vmap_randomness() and isinstance(stop, int) and stop > MOST_ELEMENTS:  # There it would list every index.
+    if isinstance(stop, int) and stop > MOST_ELEMENTS and vmap_randomness():  # There it would list every index.
         stop = old.layout.shape[dim]
     arguments = (dim, start, stop) if surely_equal(step, 1) else (dim, start, stop, step)
     result: Value = builder.call(aten.slice_scatter.default, old, new, *arguments)

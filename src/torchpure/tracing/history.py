@@ -30,11 +30,7 @@ class History:
         with no_function_modes():
             self.obstacle = _obstacle(recorder.trace, lifted, results)
             """Why no forward and backward graph can stand for the program, if so."""
-            self.rewritten = [
-                position
-                for position, given in enumerate(lifted)
-                if given.twin.grad_fn is not (given.edge and given.edge.node)
-            ]
+            self.rewritten = [position for position, given in enumerate(lifted) if given.has_new_history]
             """The inputs whose history a write has changed. They follow the results among the roots."""
             roots = results + [lifted[position].twin for position in self.rewritten]
             self.roots = [get_gradient_edge(root) for root in roots]
@@ -121,9 +117,7 @@ def _obstacle(trace: Trace, inputs: list[Lifted], results: list[torch.Tensor]) -
             if isinstance(handle, Handle)
         ),
         "changes the history of an input that is expanded": any(
-            given.twin.grad_fn is not (given.edge and given.edge.node) and handle.layout.repeated_dims
-            for given in inputs
-            for handle in given.handles
+            given.has_new_history and handle.layout.repeated_dims for given in inputs for handle in given.handles
         ),
         "returns a new leaf that requires a gradient": any(result.is_leaf for result in results),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -129,7 +130,13 @@ class Run:
         named = [
             (leaf, name) for leaf, name in zip(self.leaves, arguments.leaf_names) if isinstance(leaf, torch.Tensor)
         ]
-        self._attributes = [dict(vars(leaf)) for leaf, _ in named]
+        self.recording.attributes = [
+            (position, name, value)
+            for position, (leaf, _) in enumerate(named)
+            if is_ordinary(type(leaf))
+            for name, value in vars(leaf).items()
+            if name in self.state.names
+        ]
         for leaf, name in named:
             twins.lift(leaf, name)
         for leaf, name in named:
@@ -188,13 +195,6 @@ class Run:
         for position, lifted in enumerate(twins.lifted):
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)
-        recording.attributes = [
-            (position, name, value)
-            for position, given in enumerate(recording.inputs[: len(argument_names)])
-            if is_ordinary(type(given.tensor))
-            for name, value in self._attributes[position].items()
-            if name in self.state.names
-        ]
         recording.parts = list(twins.real_parts)
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
@@ -205,11 +205,12 @@ class Run:
     def _check_arrays(self) -> None:
         """A capture writes no data, so an array on a written input's memory has shown the program old values."""
         arrays = [holder for holder in self.state.holders if isinstance(holder, ArrayHolder)]
-        for handle, part in zip(self.recording.trace.inputs, self.recording.parts) if arrays else ():
-            for array in arrays if handle.storage.facts.written and type(part) is torch.Tensor and part.is_cpu else ():
-                if array.lies_in(part.untyped_storage()):
-                    cause = f"The program writes a tensor that shares memory with the array `{array.name('')}`."
-                    raise self.decline(cause, "Keep the array out of the function's reach, or give the tensor a copy.")
+        inputs = zip(self.recording.trace.inputs, self.recording.parts)
+        written = [part for handle, part in inputs if handle.storage.facts.written and type(part) is torch.Tensor]
+        for part, array in itertools.product(written, arrays):
+            if part.is_cpu and array.lies_in(part.untyped_storage()):
+                cause = f"The program writes a tensor that shares memory with the array `{array.name('')}`."
+                raise self.decline(cause, "Keep the array out of the function's reach, or give the tensor a copy.")
 
     def _result_part(self, value: Any, name: str, flatten: Flattener) -> Structure | None:
         if isinstance(value, torch.Tensor):
@@ -259,7 +260,7 @@ class Run:
         return Input(name, lifted.tensor, lifted.structure, names, bool(argument_name), slots, owner)
 
     def _note_rebinding(self, lifted: Lifted, name: str) -> None:
-        if lifted.edge is not None and lifted.twin.grad_fn is not lifted.edge.node:
+        if lifted.edge is not None and lifted.has_new_history:
             if tensors.base_of(lifted.tensor).is_leaf:  # The twin of a view has no base, so autograd could not tell.
                 raise RuntimeError(f"{name}: a view of a leaf Variable that requires grad is written in place.")
         for part, first in zip(lifted.parts, lifted.handles):

@@ -55,6 +55,10 @@ class Lifted:
     inner_edges: dict[int, GradientEdge] = field(default_factory=dict)
     """Likewise for each part of a wrapper that requires a gradient of its own, by its position among the parts."""
 
+    @property
+    def has_new_history(self) -> bool:
+        return self.twin.grad_fn is not (self.edge and self.edge.node)
+
 
 class Twins:
     def __init__(self, recorder: Recorder) -> None:
