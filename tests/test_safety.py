@@ -1,12 +1,16 @@
 """Stand-ins that escape, captures beside other threads, and memory that a capture must give back."""
 
+import array
+import collections
 import contextlib
 import copy
 import functools
 import gc
 import io
 import itertools
+import logging
 import pickle
+import queue
 import threading
 import types
 import weakref
@@ -35,8 +39,8 @@ ESCAPES = {
 
 
 def leak(make):
-    """Through an attribute of a lock-like object, where no capture looks for side effects."""
-    box = threading.local()
+    """Through an attribute of the logging machinery, where no capture looks for side effects."""
+    box = logging.Filter()
 
     def fn(x):
         box.kept = make(x + 1)
@@ -68,6 +72,111 @@ def test_no_null_pointer_reaches_code_that_no_mode_sees():
 def test_a_stand_in_that_outlives_its_capture(make, use):
     with pytest.raises(RuntimeError, match=r"outside its capture|not supported for tensor subclasses"):
         use(leak(make))
+
+
+def test_a_stand_in_gives_no_real_tensor_its_memory():
+    kept, real = leak(lambda x: x), ramp(3)
+    with pytest.raises(torchpure.CaptureError, match="outside its capture"):
+        real.data = kept
+    with pytest.raises(torchpure.CaptureError, match="outside its capture"):
+        real.set_(kept.untyped_storage())
+    assert real.tolist() == [1, 2, 3]
+
+
+def _count(owner):
+    owner.count = getattr(owner, "count", 0) + 1
+
+
+def _filled(kind):
+    made = kind()
+    made.put(1)
+    return made
+
+
+SIDE_EFFECTS = {
+    "put": (queue.Queue, lambda box: box.put_nowait(1), lambda box: box.qsize()),
+    "get": (lambda: _filled(queue.LifoQueue), lambda box: box.get(), lambda box: box.qsize()),
+    "simple queue": (queue.SimpleQueue, lambda box: box.put(1), lambda box: None),
+    "bytearray": (bytearray, lambda box: box.append(1), bytes),
+    "array": (lambda: array.array("d", [1]), lambda box: box.append(1), bytes),
+    "text": (io.StringIO, lambda box: box.write("step"), io.StringIO.getvalue),
+    "bytes": (lambda: io.BytesIO(b"123"), lambda box: box.read(1), io.BytesIO.tell),
+    "UserList": (collections.UserList, lambda box: box.append(1), list),
+    "local": (threading.local, _count, lambda box: dict(vars(box))),
+    "weight": (lambda: torch.nn.Parameter(ramp(2)), _count, lambda box: dict(vars(box))),
+    "module": (lambda: types.ModuleType("settings"), _count, lambda box: dict(vars(box))),
+}
+
+
+@pytest.mark.parametrize("kind", SIDE_EFFECTS)
+def test_a_side_effect_is_declined_by_name(kind):
+    make, change, read = SIDE_EFFECTS[kind]
+    box = make()
+    before = read(box)
+
+    def fn(x):
+        change(box)
+        return x + 1
+
+    with pytest.raises(torchpure.CaptureError, match="`box"):
+        torchpure.capture(fn, (ramp(3),))
+    assert read(box) == before
+
+
+def test_a_weights_first_attribute_may_be_set_up_once():
+    weight = torch.nn.Parameter(ramp(3))
+
+    def fn(x):
+        if not hasattr(weight, "mask"):
+            weight.mask = torch.tensor([1, 0, 1])
+        return x * weight * weight.mask
+
+    program = torchpure.capture(fn, (ramp(3),))
+    assert not vars(weight)
+    assert (program(ramp(3)).tolist(), weight.mask.tolist()) == ([1, 0, 9], [1, 0, 1])
+
+
+def test_a_file_that_is_read_is_declined(tmp_path):
+    (tmp_path / "rates").write_text("1\n2\n")
+    with open(tmp_path / "rates") as rates:
+        with pytest.raises(torchpure.CaptureError, match="reads or writes `rates`"):
+            torchpure.capture(lambda x: x * int(next(rates)), (ramp(3),))
+        assert list(rates) == ["1\n", "2\n"]
+
+
+def test_a_module_that_the_function_imports_is_watched():
+    def fn(x):
+        import random
+
+        return x * random.random()
+
+    with pytest.raises(torchpure.CaptureError, match="draws from `random`"):
+        torchpure.capture(fn, (ramp(3),))
+
+
+@pytest.mark.parametrize("make", [threading.local, lambda: types.ModuleType("settings"), torch.nn.Identity])
+def test_an_attribute_that_was_asked_for_and_missing_is_guarded(make):
+    settings = make()
+    program = torchpure.capture(lambda x: x * getattr(settings, "scale", 1), (ramp(3),))
+    settings.other = 3
+    assert program(ramp(3)).tolist() == [1, 2, 3]
+    settings.scale = 2
+    with pytest.raises(torchpure.GuardError, match=r"settings\.scale"):
+        program(ramp(3))
+
+
+def test_a_threads_own_attribute_is_guarded_in_each_thread():
+    settings = threading.local()
+    settings.scale = 2
+    program = torchpure.capture(lambda x: x * settings.scale, (ramp(3),))
+
+    def call_with(scale):
+        settings.scale = scale
+        return program(ramp(3)).tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call_with, 2).result() == [2, 4, 6]
+        assert isinstance(pool.submit(call_with, 3).exception(), torchpure.GuardError)
 
 
 def test_a_stand_in_from_an_earlier_capture():

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from queue import Queue
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -37,6 +38,7 @@ class Listener(Protocol):
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def saving_with(self, hooks: Any, entering: bool) -> None: ...
     def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]: ...
+    def use_queue(self, queue: Any) -> None: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
     def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any: ...
 
@@ -233,6 +235,11 @@ def _submit(listener: Listener, pool: ThreadPoolExecutor, work: Any, /, *args: A
         return _SUBMIT(pool, work, *args, **kwargs)
 
 
+def _use_queue(original: Any, listener: Listener, queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+    listener.use_queue(queue)
+    return original(queue, *args, **kwargs)
+
+
 class _Generator:
     """Every seeding function in `torch.random` goes through its `default_generator`."""
 
@@ -274,6 +281,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(UninitializedTensorMixin, "materialize", _materialize),
         _redirect(threading.Thread, "start", _start),
         _redirect(ThreadPoolExecutor, "submit", _submit),
+        *(_redirect(Queue, name, partial(_use_queue, getattr(Queue, name))) for name in ("put", "get")),
         (torch.random, "default_generator", _Generator()),
         (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
         (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),

@@ -1,6 +1,6 @@
 """Tensors without data, and the private facts about real ones."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -85,6 +85,19 @@ def storage_identity(storage: torch.UntypedStorage) -> Hashable:
 def is_missing_data(error: RuntimeError) -> bool:
     """Whether C++ tried to read a tensor that has no data."""
     return any(words in str(error) for words in ("Cannot access data pointer", "data is not allocated yet"))
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """For `target.data = source` with a Python subclass, which asks only the target. Lasts while the result lives."""
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, _C.DispatchKey.PythonTLSSnapshot
+
+    def kernel(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        check(target, source)
+        return op.redispatch(keys.remove(key), target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key.name, with_keyset=True)
+    return library
 
 
 def is_lost_view(error: RuntimeError) -> bool:

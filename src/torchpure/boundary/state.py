@@ -11,7 +11,7 @@ import torch
 
 from torchpure.errors import GuardError
 from torchpure.tracing.facades import has_own_class
-from torchpure.tracing.holders import MISSING, AttributeHolder, Holder
+from torchpure.tracing.holders import MISSING, AttributeHolder, ThreadHolder
 from torchpure.tracing.recording import Input, Recording, rebinds_tensors
 from torchpure.tracing.snapshot import Change
 from torchpure.tracing.structure import ATOMS, same_constant
@@ -49,7 +49,7 @@ class State:
         with self.lock:
             changes = self.snapshot.changes()
             for change in changes:
-                _check(change)
+                _check(change, self.snapshot.probed)
             self.tensors = [_find(given) for given in self.inputs]
             self.snapshot.accept(changes)
 
@@ -79,7 +79,7 @@ def _find(given: Input) -> torch.Tensor:
     return present
 
 
-def _check(change: Change) -> None:
+def _check(change: Change, probed: set[str]) -> None:
     old, new, holder = change.old, change.value, change.holder
     if (
         isinstance(old, torch.Tensor)
@@ -91,8 +91,8 @@ def _check(change: Change) -> None:
         )
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
-    is_attribute = isinstance(holder, AttributeHolder) or (type(holder) is Holder and holder.owner is not holder.target)
-    if old is MISSING and is_attribute and not callable(new):
+    is_attribute = isinstance(holder, AttributeHolder | ThreadHolder) or holder.owner is not holder.target
+    if old is MISSING and is_attribute and not callable(new) and change.key not in probed:
         return  # The capture could not read an attribute that was not there.
     raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
 

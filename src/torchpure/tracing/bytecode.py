@@ -17,6 +17,9 @@ class Reading(NamedTuple):
     """Whether it uses `id`, or `is` with something other than a constant."""
     catches: bool
     """Whether the code itself has an `except` clause that names a class."""
+    imports: list[str]
+    probed: list[str]
+    """The attributes that it may ask for with `hasattr` or `getattr`, and so tell that they are missing."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -27,8 +30,12 @@ def read(code: types.CodeType) -> Reading:
     compares = "id" in global_names or any(
         step.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, step in pairwise(steps)
     )
+    imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    probes = "hasattr" in global_names or "getattr" in global_names
+    probed = [constant for constant in code.co_consts if probes and isinstance(constant, str)]
     for inner in (read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)):
         names, global_names = names + inner.names, global_names + inner.global_names
+        imports, probed = imports + inner.imports, probed + inner.probed
         compares |= inner.compares_identities
     catches = any(step.opname == "CHECK_EXC_MATCH" for step in steps)
-    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares, catches)
+    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares, catches, imports, probed)

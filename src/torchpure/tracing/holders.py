@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import array
 import enum
 import sys
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -18,7 +19,7 @@ from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
 LARGEST_ARRAY = 1 << 16
-"""In bytes. Each call compares the NumPy arrays up to this size that a program can reach."""
+"""In bytes. Each call compares the arrays up to this size that a program can reach."""
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
 
 
@@ -90,6 +91,21 @@ class SetHolder(Holder):
             (self.target.discard if value is MISSING else self.target.add)(key)
 
 
+class ThreadHolder(Holder):
+    """The attributes that a `threading.local` has in the thread that asks."""
+
+    __slots__ = ()
+
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self.target))
+
+    def get(self, key: Any) -> Any:
+        return vars(self.target).get(key, MISSING)
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        Holder(self.target, vars(self.target), None, "").write(changes)
+
+
 class AttributeHolder(Holder):
     """Some attributes of an object: its slots, a closure's cell, or the globals that a function names."""
 
@@ -129,7 +145,7 @@ def slot_names(kind: type) -> tuple[str, ...]:
 @lru_cache(maxsize=1024)
 def keeps_user_state(kind: type) -> bool:
     """False for loggers, locks, operators and other machinery, whose changes are no part of a program's result."""
-    if issubclass(kind, torch.nn.Module | types.SimpleNamespace | argparse.Namespace):
+    if issubclass(kind, torch.nn.Module | types.SimpleNamespace | argparse.Namespace | UserDict | UserList | ChainMap):
         return True
     module = f"{kind.__module__}."
     closed = module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_CLOSED_PACKAGES)
@@ -163,27 +179,47 @@ class ArrayContents(bytes):
     pass
 
 
-class ArrayHolder(AttributeHolder):
-    """The values in a NumPy array, as one entry that stays the same object while they are unchanged."""
+class BufferHolder(AttributeHolder):
+    """The bytes in an object, as one entry that stays the same object while they are unchanged."""
 
     __slots__ = ("last",)
 
+    def contents(self) -> bytes:
+        return bytes(self.target)
+
+    def fill(self, contents: bytes) -> None:
+        is_array = isinstance(self.target, array.array)
+        self.target[:] = array.array(self.target.typecode, contents) if is_array else contents
+
     def get(self, key: Any) -> Any:
-        contents = self.target.tobytes()
-        if contents != getattr(self, "last", None):
+        if (contents := self.contents()) != getattr(self, "last", None):
             self.last = ArrayContents(contents)
         return self.last
 
     def write(self, changes: dict[Any, Any]) -> None:
         for contents in changes.values():
-            self.target.flat = sys.modules["numpy"].frombuffer(contents, self.target.dtype)
+            self.fill(contents)
             self.last = contents
+
+
+class ArrayHolder(BufferHolder):
+    """For a NumPy array."""
+
+    __slots__ = ()
+
+    def contents(self) -> bytes:
+        return self.target.tobytes()  # type: ignore[no-any-return]
+
+    def fill(self, contents: bytes) -> None:
+        self.target.flat = sys.modules["numpy"].frombuffer(contents, self.target.dtype)
 
     def lies_in(self, storage: torch.UntypedStorage) -> bool:
         return bool(self.target.size and 0 <= self.target.ctypes.data - storage.data_ptr() < storage.nbytes())
 
 
 def array_holder(value: Any, parent: Holder, key: Any) -> Holder | None:
+    if isinstance(value, bytearray | array.array):
+        return BufferHolder(value, ("",), parent, key) if memoryview(value).nbytes <= LARGEST_ARRAY else None
     is_array = "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
     watched = is_array and value.nbytes <= LARGEST_ARRAY and not value.dtype.hasobject
     return ArrayHolder(value, ("",), parent, key) if watched else None

@@ -37,8 +37,10 @@ from torchpure.tracing import (
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
 from torchpure.tracing.random_stream import RandomStream
+from torchpure.tracing.snapshot import Slot
 from torchpure.tracing.special_calls import SPECIAL_CALLS
 from torchpure.tracing.standin import StandIn
+from torchpure.tracing.streams import MOVES_DATA
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import Call, Handle, Storage, Trace, is_differentiable
 from torchpure.tracing.twins import Twins
@@ -67,6 +69,8 @@ class Recorder(DispatchMode):
         self.known_values = values.KnownValues(self, assume_branches)
         self.existing: set[int] = set()
         """The ids of the tensors that the program could reach before it ran."""
+        self.queues: Mapping[int, Slot] = {}
+        """Likewise the queues, by their ids. Other threads use them too, so only its own calls tell what it does."""
         self.decompositions: Mapping[Any, Callable[..., Any]] = {}
         """For custom operators that write. The others are decomposed in the pure graph."""
         self.settings = backend_settings()
@@ -191,6 +195,11 @@ class Recorder(DispatchMode):
 
     def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]:
         return threads.watched(self, work)
+
+    def use_queue(self, queue: Any) -> None:
+        if id(queue) in self.queues:
+            cause, remedy = MOVES_DATA
+            raise self.refusal(cause.format(self.queues[id(queue)].name), remedy)
 
     def share_with_numpy(self, tensor: torch.Tensor, standin: StandIn) -> None:
         """The stand-in is for memory that an array may write at any time."""

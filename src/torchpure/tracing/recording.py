@@ -106,6 +106,7 @@ class Run:
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
         recorder.trace.reads_grad_mode = "is_grad_enabled" in self.state.names
+        recorder.queues = self.state.queues
         recorder.existing = self.given.slots.keys() | self.state.slots.keys()
 
     @contextmanager
@@ -117,7 +118,7 @@ class Run:
                 snapshot.undo(snapshot.changes())
             for stream in self.state.advanced():
                 stream.rewind()
-            self.state.streams.clear()
+            self.state.end_run()
             for function, misses in self.state.caches:
                 if function.cache_info().misses != misses:
                     function.cache_clear()  # It may now hold a stand-in.
@@ -151,8 +152,7 @@ class Run:
             raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
         self._check_seed(seed)
         for stream in self.state.advanced():
-            cause = f"The program draws from `{stream.name()}` in Python, and a graph would repeat the same value."
-            raise self.decline(cause, "Pass the value in, draw it with torch, or use torchpure.functionalize.")
+            raise self.decline(stream.cause.format(stream.name()), stream.remedy)
         with no_function_modes():
             self._finish(result, [name for _, name in named])
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain
 from operator import is_
+from queue import Queue
 from typing import Any, NamedTuple
 
 import torch
 
 from torchpure.ir.origin import is_library
 from torchpure.tracing import bytecode
+from torchpure.tracing.first_attributes import FirstAttributes
 from torchpure.tracing.holders import (
     MISSING,
     AttributeHolder,
     Holder,
+    ThreadHolder,
     array_holder,
     container_holder,
     keeps_user_state,
@@ -76,19 +80,27 @@ class Snapshot:
         self.streams: list[tuple[Stream, Any]] = []
         self.names: set[str] = set()
         """The globals and attributes that the user's code names. No mode sees some of them being used."""
+        self.probed: set[str] = set()
+        """The attributes that it asks for by a string, and so may have found missing."""
+        self.queues: dict[int, Slot] = {}
         self.caches: list[tuple[Any, int]] = []
         """Functions under `lru_cache`, with their misses."""
         self.compares_identities = False
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
+        self._modules: list[tuple[types.ModuleType, str]] = []
+        self._first = FirstAttributes()
         self.roots = Holder(None, dict(roots), None, "")
         self._queue.append(self.roots)
         while self._queue:
-            holder = self._queue.popleft()
-            for key, value in holder.before.items():
-                if type(value) not in ATOMS:
-                    self._visit(value, holder, key, ())
+            while self._queue:
+                holder = self._queue.popleft()
+                for key, value in holder.before.items():
+                    if type(value) not in ATOMS:
+                        self._visit(value, holder, key, ())
+            for module, name in self._modules:
+                self._look_into(module, name)
         self._seen.clear()
         self._index()
 
@@ -110,6 +122,7 @@ class Snapshot:
             if kind not in (torch.Tensor, torch.nn.Parameter):
                 self.subclasses.append(self.slots[id(value)][0])
             if self._code and not value.__dict__:  # State has many tensors, and few with attributes.
+                self._first.tensors.append((value, parent, key))
                 return
         if id(value) in self._seen:
             return
@@ -117,22 +130,53 @@ class Snapshot:
         if indices:
             key = ".".join(map(str, (key, *indices)))
         self._add(container_holder(value, parent, key))
-        if keeps_user_state(kind):
+        if isinstance(value, threading.local):
+            self._add(ThreadHolder(value, value, parent, key))
+        elif keeps_user_state(kind):
             if self._code or not isinstance(value, torch.nn.Module):
                 self._visit_object(value, parent, key)
         elif self._code and callable(value):
             self._visit_code(value, parent, key)
-        if self._code and not isinstance(value, dict | list | set | torch.nn.Module | types.ModuleType):
+        if self._code and not isinstance(value, dict | list | set | torch.nn.Module):
+            self._visit_machinery(value, parent, key)
+
+    def _visit_machinery(self, value: Any, parent: Holder, key: Any) -> None:
+        if isinstance(value, types.ModuleType):
+            self._modules.append((value, parent.name(key)))
+        elif isinstance(value, Queue):
+            self.queues[id(value)] = Slot(parent, key, ())
+        else:
             self._add(array_holder(value, parent, key))
             self._add_stream(value, parent, key)
+
+    def _look_into(self, module: types.ModuleType, name: str) -> None:
+        """At what the user's code names, which is known only once that code has been found."""
+        if _is_users_module(module):
+            self._add_scope(vars(module), sorted(self.names & vars(module).keys() | self.probed), name)
+            self._first.modules[module] = name, vars(module).keys() | self.probed
+        elif "random" in self.names and self._is_new(module, "random"):
+            self._add_stream(module, self.roots, name)
+            self._add_stream(vars(module).get("random"), self.roots, f"{name}.random")
+
+    def _is_new(self, scope: Any, name: str) -> bool:
+        count = len(self._seen)
+        self._seen.add(hash((id(scope), name)))
+        return len(self._seen) > count
+
+    def _add_scope(self, scope: dict[str, Any], names: Iterable[str], prefix: str) -> None:
+        if new := [name for name in names if self._is_new(scope, name)]:
+            self._add(AttributeHolder(scope, new, None, prefix))
 
     def _add_stream(self, value: Any, parent: Holder, key: Any) -> None:
         if (stream := stream_of(value, lambda: parent.name(key))) is not None:
             self.streams.append((stream, stream.position()))
 
     def advanced(self) -> list[Stream]:
-        """A call may find these at any position, so they are watched only while the program runs."""
         return [stream for stream, position in self.streams if stream.position() != position]
+
+    def end_run(self) -> None:
+        """A call may find streams at any position, and other attributes on a weight."""
+        self.streams, self._first = [], FirstAttributes()
 
     def contents(self) -> list[Any]:
         return [value for holder in (self.roots, *self.holders) for value in holder.before.values()]
@@ -182,27 +226,18 @@ class Snapshot:
         if function.__defaults__ or function.__kwdefaults__:
             self._add(AttributeHolder(function, ("__defaults__", "__kwdefaults__"), parent, key))
         self._add(Holder(function, function.__dict__, None, function.__name__))
-        names, global_names, compares_identities, _ = bytecode.read(code)
-        self.compares_identities |= compares_identities
-        self.names.update(names)
-        scopes = {"": (function.__globals__, global_names)}
-        for name in global_names:
-            module = function.__globals__.get(name)
-            if not isinstance(module, types.ModuleType):
-                continue
-            if not is_library(getattr(module, "__file__", None) or "<frozen"):
-                scopes[name] = vars(module), names
-            elif "random" in names:
-                self._add_stream(module, self.roots, name)
-                self._add_stream(vars(module).get("random"), self.roots, f"{name}.random")
-        for prefix, (scope, wanted) in scopes.items():
-            new = [name for name in wanted if hash((id(scope), name)) not in self._seen]
-            self._seen.update(hash((id(scope), name)) for name in new)
-            self._add(AttributeHolder(scope, new, None, prefix))
+        reading = bytecode.read(code)
+        self.compares_identities |= reading.compares_identities
+        self.names.update(reading.names)
+        self.probed.update(reading.probed)
+        self._add_scope(function.__globals__, reading.global_names, "")
+        for name in filter(sys.modules.__contains__, reading.imports):
+            self._visit(sys.modules[name], self.roots, name, ())
 
     def _index(self) -> None:
         """Lays the contents out so that `unchanged` runs at the speed of C."""
-        whole = [holder for holder in self.holders if not isinstance(holder, AttributeHolder)]
+        whole = [holder for holder in self.holders if not isinstance(holder, AttributeHolder | ThreadHolder)]
+        self._of_threads = [holder for holder in self.holders if type(holder) is ThreadHolder]
         self._empty = [holder.target for holder in whole if not holder.before]
         self._collections = [
             holder.target.values() if type(holder) is Holder else holder.target for holder in whole if holder.before
@@ -219,14 +254,15 @@ class Snapshot:
     def unchanged(self) -> bool:
         if any(self._empty) or list(map(len, self._collections)) != self._lengths:
             return False
+        if self._of_threads and any(holder.changes() for holder in self._of_threads):
+            return False
         return all(map(is_, chain.from_iterable(self._collections), self._contents)) and all(
             get(name) is value for get, name, value in self._attributes
         )
 
     def changes(self) -> list[Change]:
-        if self.unchanged():
-            return []
-        return [Change(holder, key, value) for holder in self.holders for key, value in holder.changes().items()]
+        holders = chain(() if self.unchanged() else self.holders, self._first.holders())
+        return [Change(holder, key, value) for holder in holders for key, value in holder.changes().items()]
 
     def undo(self, changes: Iterable[Change]) -> None:
         by_holder: dict[Holder, dict[Any, Any]] = {}
@@ -251,3 +287,9 @@ _CLASS_RECORDS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", 
 def _is_users_class(kind: type) -> bool:
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return not is_library(filename) if filename else kind.__module__ not in sys.stdlib_module_names
+
+
+def _is_users_module(module: types.ModuleType) -> bool:
+    package = vars(sys.modules.get(module.__name__.partition(".")[0], module))
+    filename = vars(module).get("__file__") or package.get("__file__")
+    return not is_library(filename) if filename else package.get("__spec__") is None

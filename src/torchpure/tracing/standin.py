@@ -58,6 +58,9 @@ class StandIn(Shell):
     def data_ptr(self) -> Any:
         return self._escape("data_ptr")
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return computed_value(self).untyped_storage() if self.recorder.closed else super().untyped_storage()
+
     def __array__(self, dtype: Any = None) -> Any:
         return self._escape("__array__", dtype)
 
@@ -108,6 +111,18 @@ def computed_value(standin: StandIn) -> torch.Tensor:
             "and it has no data. Return the tensor from the captured function instead of keeping it."
         )
     return standin.computed
+
+
+def _refuse_as_data(target: torch.Tensor, source: torch.Tensor) -> None:
+    """The target would get a null pointer."""
+    if isinstance(source, StandIn) and not isinstance(target, Shell):
+        raise CaptureError(
+            "A stand-in was used outside its capture, as another tensor's `.data`, and it has no data. "
+            "Return the tensor from the captured function instead of keeping it."
+        )
+
+
+_DATA_CHECK = tensors.check_data_assignments(_refuse_as_data)
 
 
 def wrappers_in(items: Any) -> list[torch.Tensor]:

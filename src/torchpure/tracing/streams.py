@@ -1,20 +1,30 @@
-"""Python objects that give another value each time that they are asked: iterators and random generators."""
+"""Python objects that give another value each time that they are asked: iterators, files and random generators."""
 
 import ctypes
 import gc
 import inspect
+import io
 import operator
 import random
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, NamedTuple
+
+MOVES_DATA = (
+    "The program reads or writes `{}` in Python, and a graph cannot do that again on each call.",
+    "Do that outside the function, or use torchpure.functionalize.",
+)
 
 
 class Stream(NamedTuple):
     name: Callable[[], str]
     position: Callable[[], Any]
     """Changes when the stream is advanced."""
-    rewind: Callable[[], None]
+    rewind: Callable[[], None] = lambda: None
+    cause: str = "The program draws from `{}` in Python, and a graph would repeat the same value."
+    remedy: str = "Pass the value in, draw it with torch, or use torchpure.functionalize."
 
 
 def stream_of(value: Any, name: Callable[[], str]) -> Stream | None:
@@ -26,9 +36,29 @@ def stream_of(value: Any, name: Callable[[], str]) -> Stream | None:
         bits = value.get_bit_generator() if value is numpy else getattr(value, "bit_generator", None)
         owner = value if bits is None else bits
         return _numpy_stream(name, owner)
+    if isinstance(value, SimpleQueue):
+        return Stream(name, value.qsize, lambda: None, *MOVES_DATA)
+    if isinstance(value, io.IOBase):
+        return _file_stream(name, value)
     if isinstance(value, Iterator):
-        return Stream(name, lambda: _position_of(value), lambda: None)
+        return Stream(name, lambda: _position_of(value))
     return None
+
+
+def _file_stream(name: Callable[[], str], file: Any) -> Stream | None:
+    def position() -> int | None:
+        with suppress(OSError, ValueError):  # It is closed, a pipe, or in the middle of a loop over its lines.
+            return int(file.tell())
+        return None
+
+    if file in (sys.stdout, sys.stderr):  # As `print`, which happens at capture only.
+        return None
+    start = position()
+    if isinstance(file, io.StringIO | io.BytesIO) and start is not None:
+        contents = file.__getstate__()
+        return Stream(name, position, lambda: file.__setstate__(contents), *MOVES_DATA)  # type: ignore[union-attr]
+    can_rewind = start is not None and not file.writable()
+    return Stream(name, position, lambda: file.seek(start) if can_rewind else None, *MOVES_DATA)
 
 
 def _numpy_stream(name: Callable[[], str], owner: Any) -> Stream:
