@@ -1,5 +1,7 @@
 """Builds fx graphs without the checks and code generation that our own graphs do not need."""
 
+import linecache
+import weakref
 from typing import Any
 
 import torch
@@ -32,6 +34,12 @@ def allow_symbols(fake_mode: Any) -> None:
 _NEED_CODE = ("forward", "_code", "__reduce__", "__reduce_package__")
 
 
+def _forget_source(filename: str) -> None:
+    """fx keeps all code that it has generated."""
+    for sources in (linecache.cache, torch.fx.graph_module._loader.eval_cache):
+        sources.pop(filename, None)
+
+
 class _Generated:
     """Stands in a module's class for an attribute that needs the generated code, until someone asks for it."""
 
@@ -44,6 +52,7 @@ class _Generated:
             if isinstance(vars(own_class).get(name), _Generated):
                 delattr(own_class, name)
         self.module.recompile()
+        weakref.finalize(own_class.forward, _forget_source, own_class.forward.__code__.co_filename)
         return getattr(owner if instance is None and self.name != "_code" else self.module, self.name)
 
 

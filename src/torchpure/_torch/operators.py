@@ -38,9 +38,13 @@ def has_autocast_rule(op: OpOverload, device: torch.device) -> bool:
     return device.type in ("cpu", "cuda") and _has_kernel(op, f"Autocast{device.type.upper()}")
 
 
+def lacks_autograd_kernel(op: OpOverload) -> bool:
+    return not any(_has_kernel(op, f"Autograd{key}") for key in ("", "CPU", "CUDA"))
+
+
 def has_own_derivative(op: OpOverload) -> bool:
     """Of an operator that writes. `torch.library.custom_op` gives those an autograd kernel that only raises."""
-    return op.name() not in OPDEFS and any(_has_kernel(op, f"Autograd{key}") for key in ("", "CPU", "CUDA"))
+    return op.name() not in OPDEFS and not lacks_autograd_kernel(op)
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any, symbolic: bool) -> Any:

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _CheckpointFrame
 
 from torchpure._torch import arithmetic
-from torchpure._torch.dispatch import count_dispatch_modes, transforms_are_active
+from torchpure._torch.dispatch import count_dispatch_modes, no_function_modes, transforms_are_active
 
 
 class Listener(Protocol):
@@ -32,12 +32,16 @@ class Listener(Protocol):
     announces_itself: bool
     live: bool
     twins: Any
+    backward_code: Any
+    grad_mode: Any
 
     def swap(self, value: Any) -> Any: ...
     def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def saving_with(self, hooks: Any, entering: bool) -> None: ...
     def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]: ...
+    def call_script(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def refusal(self, cause: str, remedy: str) -> Exception: ...
     def use_queue(self, queue: Any) -> None: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
     def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any: ...
@@ -56,6 +60,7 @@ _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
 _REDUCE: Any = torch.Tensor.__reduce_ex__
 _SAVE_INPUTS: Any = _CheckpointFrame.save_inputs
 _MATERIALIZE: Any = UninitializedTensorMixin.materialize
+_SWAP_TENSORS: Any = torch.utils.swap_tensors
 _START, _SUBMIT = threading.Thread.start, ThreadPoolExecutor.submit
 _TRACED_AS_BY_DYNAMO = (
     "torch._higher_order_ops",  # `cond` and its kin then call their operator directly.
@@ -177,9 +182,50 @@ def _unannounced(original: Any, listener: Listener, /, *args: Any, **kwargs: Any
     """A scripted method asks from C++ whether it is being exported, and fails if so."""
     before, listener.announces_itself = listener.announces_itself, False
     try:
-        return original(*args, **kwargs)
+        return _call_script(original, listener, *args, **kwargs)
     finally:
         listener.announces_itself = before
+
+
+def _call_script(original: Any, listener: Listener, /, *args: Any, **kwargs: Any) -> Any:
+    return listener.call_script(original, args, kwargs)
+
+
+def _on_twins(owner: Any, name: str) -> tuple[Any, str, Any]:
+    """For a function that hands its arguments to autograd, which must not see real tensors."""
+    original = getattr(owner, name)
+    return _redirect(owner, name, lambda listener, *args: original(*listener.swap(args)))
+
+
+def _fresh(owner: Any, name: str) -> tuple[Any, str, Any]:
+    """For a function that makes a tensor on foreign memory, and does not announce it as `from_numpy` does."""
+    original = getattr(owner, name)
+
+    def make(listener: Listener, /, *args: Any, **kwargs: Any) -> Any:
+        with no_function_modes():
+            return torch.ops.aten.lift_fresh.default(original(*args, **kwargs))
+
+    return _redirect(owner, name, make)
+
+
+def _save_inputs(listener: Listener, frame: Any, *args: Any) -> None:
+    """A checkpoint saves its arguments where no mode sees it, and must see the versions that the program moves."""
+    cells = dict(zip(frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__))
+    listener.backward_code.note_checkpointed(cells["fn"].cell_contents)
+    _SAVE_INPUTS(frame, *listener.swap(args))
+
+
+def _swap_tensors(listener: Listener, *pair: torch.Tensor) -> None:
+    if listener.live or any(listener.swap(tensor) is not tensor for tensor in pair):
+        raise listener.refusal("The program calls `swap_tensors`, and a graph cannot.", "Use `copy_`, or swap outside.")
+    _SWAP_TENSORS(*pair)
+
+
+def _inference_block(original: Any, entering: bool, listener: Listener, block: Any, *args: Any) -> None:
+    """Inside the caller's own block, nothing else shows it."""
+    original(block, *args)
+    blocks = listener.grad_mode.inference_blocks
+    blocks.append(block.mode) if entering else blocks and blocks.pop()
 
 
 def _set(listener: Listener, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -268,8 +314,16 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         # A compiled function runs as plain Python, and `fullgraph=True` does not count that against it.
         _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
         _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
-        # A checkpoint saves its arguments where no mode sees it, and must see the versions that the program moves.
-        _redirect(_CheckpointFrame, "save_inputs", lambda listener, *args: _SAVE_INPUTS(*listener.swap(args))),
+        _redirect(_CheckpointFrame, "save_inputs", _save_inputs),
+        _on_twins(import_module("torch._functorch.utils"), "unwrap_dead_wrappers"),  # An alias of `apply` calls it.
+        _on_twins(import_module("torch._functorch.vmap"), "_add_batch_dim"),
+        _on_twins(import_module("torch._functorch.eager_transforms"), "_wrap_for_grad"),
+        _fresh(torch, "frombuffer"),
+        _fresh(torch._C, "_from_dlpack"),
+        _redirect(torch.utils, "swap_tensors", _swap_tensors),
+        _redirect(torch.inference_mode, "__enter__", partial(_inference_block, torch.inference_mode.__enter__, True)),
+        _redirect(torch.inference_mode, "__exit__", partial(_inference_block, torch.inference_mode.__exit__, False)),
+        _redirect(torch.ScriptFunction, "__call__", partial(_call_script, torch.ScriptFunction.__call__)),
         _redirect(torch.utils.dlpack, "to_dlpack", _to_dlpack),
         _redirect(torch.ScriptMethod, "__call__", partial(_unannounced, torch.ScriptMethod.__call__)),
         _redirect(torch, "to_dlpack", _to_dlpack),

@@ -26,6 +26,10 @@ no_subclass_functions = _C.DisableTorchFunctionSubclass
 get_base, get_version, is_view = _C.TensorBase._base.__get__, _C.TensorBase._version.__get__, torch.Tensor._is_view
 
 
+def unviewed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor whose history autograd rewrites when this one is written."""
     return tensor if tensor._base is None or (tensor.requires_grad and tensor.is_leaf) else tensor._base

@@ -9,7 +9,7 @@ from typing import Any
 from torchpure.emit.bindings import fastest_callable
 from torchpure.emit.subscripts import with_subscripts
 from torchpure.ir.graph import Graph, Node, Number, Value, items_in
-from torchpure.ir.interpreter import last_uses
+from torchpure.ir.interpreter import last_uses, with_fresh_constants
 from torchpure.ir.tracebacks import lead_to_origin
 
 Function = Callable[..., Sequence[Any]]
@@ -19,7 +19,7 @@ _FIRST_LINE = 3
 
 def to_python(graph: Graph) -> Function:
     """For a graph whose symbols are bound. Constants are reached by name, so none of the user's text becomes code."""
-    writer = _Writer(with_subscripts(graph))
+    writer = _Writer(with_subscripts(with_fresh_constants(graph)))
     exec(compile(writer.source(), "<torchpure program>", "exec"), writer.namespace)
     function: Function = writer.namespace.pop("program")
     return function

@@ -1,13 +1,17 @@
 """Runs a graph node by node."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from torchpure._torch.operators import fast_callable
 from torchpure.ir.graph import Graph, Node, Number, Value, bind, map_nest, map_variables, variables_in
 from torchpure.ir.tracebacks import lead_to_origin
 
+aten = torch.ops.aten
 _REPLACED = (Value, Number, Graph)
 
 
@@ -19,6 +23,17 @@ def last_uses(graph: Graph) -> list[list[Any]]:
         dying.append([variable for variable in dict.fromkeys(node.operands + node.results) if variable not in needed])
         needed.update(dying[-1])
     return dying[::-1]
+
+
+def with_fresh_constants(graph: Graph) -> Graph:
+    """A tracer with fake tensors takes a real one only from `lift_fresh_copy`."""
+
+    def lifted(node: Node) -> Node:
+        if node.op is aten.clone.default and node.args[0] in graph.constants and node.args[0].layout.contiguous:
+            return Node(aten.lift_fresh_copy.default, node.args, {}, node.result, node.origin)
+        return node
+
+    return replace(graph, nodes=list(map(lifted, graph.nodes))) if graph.constants else graph
 
 
 def run_node(node: Node, environment: dict[Any, Any]) -> None:
@@ -46,4 +61,4 @@ def _run(graph: Graph, dying: list[list[Any]], *inputs: Any) -> Any:
 
 
 def as_function(graph: Graph) -> Callable[..., Sequence[Any]]:
-    return partial(_run, graph, last_uses(graph))
+    return partial(_run, with_fresh_constants(graph), last_uses(graph))

@@ -33,6 +33,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
             recorder.compute(())  # Eager would have made the writes before the error.
             raise
         with no_function_modes():
+            recorder.backward_code.settle_checkpoints()
             by_history = (
                 (recorder.trace.has_subclasses or recorder.needs_history)
                 and recorder.grad_mode.ambient

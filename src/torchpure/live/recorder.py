@@ -23,7 +23,7 @@ from torchpure._torch.dispatch import (
     users_function_modes,
     vmap_randomness,
 )
-from torchpure._torch.symbols import Size
+from torchpure._torch.symbols import SYMBOLIC, Size
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.layout.layout import Layout
 from torchpure.live.segments import bypassed_handles, run_segment
@@ -197,7 +197,10 @@ class LiveRecorder(Recorder):
         parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
         bypassed = set() if self.has_returned else bypassed_handles(trace, handles)
         self.trace = Trace(
-            shapes=trace.shapes, has_subclasses=trace.has_subclasses, hooks_an_input=trace.hooks_an_input
+            shapes=trace.shapes,
+            has_subclasses=trace.has_subclasses,
+            hooks_an_input=trace.hooks_an_input,
+            numbers=list(trace.numbers),
         )
         self.made, twins.real_parts, twins.families = [], [], {}
         self.storages.clear()
@@ -230,6 +233,7 @@ class LiveRecorder(Recorder):
         args, kwargs = (map_nest(nest, torch.Tensor, lambda tensor: values[id(tensor)]) for nest in (args, kwargs))
         with self.as_caller(gradients):
             result = call(*args, **kwargs)
+        self.trace.numbers += items_in([result], SYMBOLIC)  # A tracer around the call has symbols for values.
         returned = {id(values[id(tensor)]): tensor for tensor in given}
 
         def standin_of(value: torch.Tensor) -> torch.Tensor:

@@ -36,6 +36,7 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     lowering.run()
     lowered = finish(lowering, handles)
     around = overlap.surroundings(parts) + from_bases(parts, views)
+    around += trace.numbers
     inputs = overlap.protected(parts) if differentiable else parts
     inputs = batches_first(inputs, trace.inputs) if transformed else inputs
     graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)

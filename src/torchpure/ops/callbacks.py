@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import patches
+from torchpure._torch.tensors import is_missing_data
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 from torchpure.ops.gradient_rules import with_own_version, without_gradient
+from torchpure.ops.shell import Shell
 
 Overwritten = Callable[[int], bool]
 """Says of a rule's tensor, by its position, whether the program writes it later."""
@@ -50,11 +52,36 @@ class Callback:
     enclosed: Sequence[Tensor]
     overwritten: Overwritten
 
+    undo_changes: Callable[[], list[str]] = list
+    """Restores the objects that the captured run has made, and names them. In eager each call has its own."""
+
     def run(self, function: Callable[..., Any], values: Sequence[Tensor], *args: Any) -> Any:
-        if not self.enclosed:
-            return function(*args)
-        with _Substitution(self, values) as mode:
-            return mode.replace(function(*args))
+        try:
+            result = self._substituted(function, values, args) if self.enclosed else function(*args)
+        finally:
+            changed = self.undo_changes()
+        if changed:
+            raise CaptureError(
+                f"A hook or a custom backward changes `{changed[0]}`, and a program cannot make that anew for each "
+                "call. Keep it in the module or in a tensor, or use torchpure.functionalize."
+            )
+        return result
+
+    def _substituted(self, function: Callable[..., Any], values: Sequence[Tensor], args: Sequence[Any]) -> Any:
+        try:
+            with _Substitution(self, values) as mode:
+                return mode.replace(function(*args))
+        except RuntimeError as error:
+            if not is_missing_data(error):
+                raise
+            raise CaptureError(
+                "A hook or a custom backward reads the memory of a tensor that it closes over. Give that code a clone."
+            ) from error
+
+    def with_values(self, attributes: dict[str, Any], values: Sequence[Tensor]) -> dict[str, Any]:
+        """For code that no mode sees, such as `set_rng_state`."""
+        known = {id(tensor): values[index] for index, tensor in enumerate(self.enclosed) if not self.overwritten(index)}
+        return {name: known.get(id(item), item) for name, item in attributes.items()}
 
 
 @dataclass(eq=False)
@@ -74,12 +101,20 @@ class Hook:
             tensor.retain_grad()
         elif self.removable.id in self.registered:
             _ = tensor.grad_fn  # Renews a stale view's history.
-            tensor.register_hook(partial(self._run, callback, closure))
+            handles: list[Any] = []
+            handles.append(tensor.register_hook(partial(self._run, callback, closure, handles)))
 
-    def _run(self, callback: Callback, closure: list[Tensor], gradient: Tensor | None) -> Any:
+    def _run(self, callback: Callback, closure: list[Tensor], handles: list[Any], gradient: Tensor | None) -> Any:
         # A compiled program's node sends None to an input where eager would not reach that input at all.
-        skips = gradient is None or self.removable.id not in self.registered
-        return None if skips else callback.run(callback.function, closure, gradient)
+        if gradient is None or self.removable.id not in self.registered:
+            return None
+        result = callback.run(callback.function, closure, gradient)
+        if self.removable.id not in self.registered:  # It has removed itself, for this call.
+            self.registered[self.removable.id] = callback.function
+            if isinstance(gradient, Shell):
+                raise CaptureError("A hook removes itself, and a backward graph cannot. Remove it outside.")
+            handles.pop().remove()
+        return result
 
 
 class _Context:
@@ -143,7 +178,8 @@ class _Replayed(torch.autograd.Function):
     def _call(context: Any, name: str, saved: slice, arguments: Sequence[Any]) -> tuple[Any, ...]:
         rule, (inputs, _, saved_count) = context.rule, context.counts
         kept = context.saved_tensors
-        own = _Context(rule.attributes, kept[:saved_count][saved], context.needs_input_grad[2 : 2 + inputs])
+        attributes = rule.callback.with_values(rule.attributes, kept[saved_count:])
+        own = _Context(attributes, kept[:saved_count][saved], context.needs_input_grad[2 : 2 + inputs])
         result = rule.callback.run(patches.static_member(rule.function, name), kept[saved_count:], own, *arguments)
         return result if isinstance(result, tuple) else (result,)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.operators import has_registered_effect, is_composite, schema_of
+from torchpure._torch.operators import has_registered_effect, is_composite, lacks_autograd_kernel, schema_of
 from torchpure.ops import exceptions
 
 _VALUE_TAGS = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
@@ -27,6 +27,9 @@ class Facts:
         self.written = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
         self.outs = [a.name for a in self.arguments if a.is_out] if self.builtin else []
         self.composite = is_composite(op) and self.name not in exceptions.OPAQUE_COMPOSITES
+        self.differentiated_inside = not (self.builtin or self.composite) and lacks_autograd_kernel(op)
+        """Whether autograd follows the calls that the kernel makes."""
+        self.differentiated_inside &= bool(self.written) or any("Tensor" in str(item.type) for item in self.returns)
         self.view = (op.is_view and not self.written) or self.name in exceptions.HIDDEN_VIEWS
         self.changes_metadata = torch.Tag.inplace_view in op.tags or self.name in ("set_", "resize_", "resize_as_")
         self.pointwise = torch.Tag.pointwise in op.tags or self.name in exceptions.UNTAGGED_POINTWISE

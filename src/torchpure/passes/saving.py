@@ -7,6 +7,11 @@ from torchpure.ops.gradient_rules import Saving, end_of_saving
 _RULES = (gradient_rules.__name__, callbacks.__name__)
 
 
+def _may_draw(node: Node) -> bool:
+    is_block = isinstance(getattr(node.op, "__self__", None), Saving)
+    return node.effect and (is_block or getattr(node.op, "__module__", None) not in _RULES)
+
+
 def gather_saving_blocks(graph: Graph) -> Graph:
     """Takes a graph whose symbols are bound."""
     if not any(node.op is end_of_saving for node in graph.nodes):
@@ -24,7 +29,7 @@ def gather_saving_blocks(graph: Graph) -> Graph:
             made = dict.fromkeys(result for inner in nodes for result in inner.results)
             inputs = list(dict.fromkeys(item for inner in nodes for item in inner.operands if item not in made))
             outputs = [result for result in made if last_use.get(result, -1) > position]
-            may_draw = any(inner.effect and getattr(inner.op, "__module__", None) not in _RULES for inner in nodes)
+            may_draw = any(map(_may_draw, nodes))
             args = (Graph(inputs, nodes, outputs), may_draw, *inputs)
             blocks[-1].append(Node(start.op.run, args, {}, tuple(outputs), start.origin, may_draw))
     return Graph(graph.inputs, [node for block in blocks for node in block], graph.outputs, graph.constants)

@@ -21,7 +21,7 @@ from torchpure.ops import gradient_rules
 from torchpure.ops.facts import facts_of
 from torchpure.purify.log import Log, derive
 from torchpure.purify.memory import Memory, holds
-from torchpure.tracing.trace import Call, Family, Handle
+from torchpure.tracing.trace import Call, Family, Handle, autograd_sees
 
 if TYPE_CHECKING:
     from torchpure.purify.gradients import GradientLowering
@@ -215,7 +215,7 @@ class Edges:
             self.versions[handle.family] += 1  # A rule gives one family another history.
         elif handle.family.versioned:
             self._move_version(memory.members)
-        if call.tracked and (not isinstance(call.op, OpOverload) or facts_of(call.op).builtin):
+        if call.tracked and (not isinstance(call.op, OpOverload) or autograd_sees(facts_of(call.op), call.written)):
             if handle.family in self.hooked_bases:
                 self._rebase(memory, self.hooked_bases[handle.family])
 

@@ -202,6 +202,9 @@ class GradientLowering(Lowering):
         is_view = bool(call.results) and call.results[0].view is call
         return value if is_view or handle in call.written else self.saved.operand(handle, value)
 
+    def overwritten(self, call: Call, handle: Handle, value: Value) -> Value:
+        return self.saved.operand(handle, value) if call.tracked and not self.portable else value
+
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
         return self.saved.results(call, result, handles)
 

@@ -134,6 +134,10 @@ class Lowering:
     def operand(self, call: Call, handle: Handle) -> Value:
         return self.read(handle)
 
+    def overwritten(self, call: Call, handle: Handle, value: Value) -> Value:
+        """For a target that is also another operand of its call."""
+        return value
+
     def copied(self, call: Call, target: Handle, value: Value) -> Value:
         """The value that `copy_` leaves in its target."""
         return value

@@ -18,7 +18,7 @@ from torchpure.ops.results import Result
 from torchpure.ops.twins import RANDOM_FROM, twin_call, twin_of
 from torchpure.ops.write_checks import error_for_history
 from torchpure.purify import custom_operators
-from torchpure.tracing.trace import Call, Handle, is_differentiable
+from torchpure.tracing.trace import Call, Handle, autograd_sees, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.purify.lowering import Lowering
@@ -29,6 +29,9 @@ aten = torch.ops.aten
 def lower_write(lowering: Lowering, call: Call) -> None:
     facts = facts_of(call.op)
     if not facts.builtin:
+        if lowering.gradients and call.tracked and autograd_sees(facts, call.written):
+            if any(lowering.read(handle).differentiable for handle in call.operands):
+                return lower_on_copies(lowering, call)
         overlapped = [other for _, other in _neighbours(lowering, call)]
         exact = custom_operators.can_lower(lowering, call, overlapped)
         return custom_operators.lower(lowering, call) if exact else lower_on_copies(lowering, call)
@@ -54,8 +57,14 @@ def lower_write(lowering: Lowering, call: Call) -> None:
         if any(result.layout.dtype != out.layout.dtype for result, out in zip(results, call.written)):
             return lower_on_copies(lowering, call)  # Such an operator may compute in its out's dtype.
 
+    targets = list(call.written)
+
     def operand(handle: Handle) -> Value:
         value = lowering.operand(call, handle)
+        if handle in targets and not facts.outs:
+            targets.remove(handle)
+        elif handle in call.written:
+            value = lowering.overwritten(call, handle, value)
         if not any(is_differentiable(target.layout.dtype) for target in call.written):
             value = lowering.detach(value)  # Some twins refuse an integer result of an operand with a history.
         # A fused optimizer pairs its operands' elements by their order in memory.
@@ -97,7 +106,9 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
         old = lowering.detach(lowering.read(target))
     old = builder.permute(old, order)
     old = builder.with_strides(old, old.layout.reshaped(old.layout.shape))
-    twin, args, kwargs = twin_call(facts, (old, *call.args[1:]), call.kwargs)
+    # PyTorch cannot load a saved call that leaves out an argument whose name is a keyword.
+    bounds = call.args[1:] or [item.default_value for item in facts.arguments[1:2] if item.name == "from"]
+    twin, args, kwargs = twin_call(facts, (old, *bounds), call.kwargs)
     drawn = builder.permute(builder.call(twin.op, *args, **kwargs), inverse_permutation(order))
     _hand_over(lowering, call, [lowering.copied(call, target, drawn)])
 
@@ -111,11 +122,11 @@ def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:
     """`values` has the call's new tensors, then each written one."""
     facts, fresh = facts_of(call.op), call.results
     values = lowering.finished(call, values, [*fresh, *call.written])
-    new = values[: len(fresh)]
-    lowering.define(fresh, new if facts.builtin else [lowering.without_derivative(call, value) for value in new])
+    new, seen = values[: len(fresh)], autograd_sees(facts, call.written)
+    lowering.define(fresh, new if seen else [lowering.without_derivative(call, value) for value in new])
     hidden = facts.name in exceptions.UNVERSIONED_WRITERS
     for handle, value in zip(call.written, values[len(fresh) :]):
-        tracked = call.tracked and facts.builtin and (not hidden or handle is call.args[0])
+        tracked = call.tracked and seen and (not hidden or handle is call.args[0])
         lowering.write(handle, lowering.builder.convert(value, handle.layout), tracked)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchpure._torch import patches
 from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.emit.python import Function, to_python
@@ -41,7 +42,7 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
 
     def run(*inputs: Any) -> Sequence[Any]:
         nonlocal compiled
-        if transforms_are_active() or forward_mode_is_active():
+        if transforms_are_active() or forward_mode_is_active() or patches.current_listener() is not None:
             return whole(*inputs)
         if compiled is None:
             try:

@@ -14,7 +14,7 @@ import torch
 
 from torchpure._torch import tensors
 from torchpure._torch.autograd import keeps_graph, without_dynamo
-from torchpure._torch.dispatch import no_autocast
+from torchpure._torch.dispatch import is_batched_by_autograd, no_autocast
 from torchpure.emit.python import Function
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
@@ -104,6 +104,8 @@ def accesses_for(history: History) -> list[Access]:
 
 
 def _check(history: History) -> None:
+    if history.gap is not None:
+        raise CaptureError(history.gap)
     if history.obstacle is not None:
         raise CaptureError(
             f"The program {history.obstacle}, and a forward and a backward graph cannot. Do that outside the function."
@@ -153,11 +155,16 @@ class _Joint(torch.autograd.Function):
                 "A recorded backward graph has no second derivative, so create_graph=True cannot pass through it. "
                 "Use the program without `compile`, or take the first derivative inside the captured function."
             )
-        step = context.step
+        if any(is_batched_by_autograd(tangent) for tangent in tangents if tangent is not None):
+            raise RuntimeError(
+                "A recorded backward graph takes one gradient at a time, so is_grads_batched cannot pass through it. "
+                "Use the program without `compile`, or loop over the gradients."
+            )
+        step, saved = context.step, context.saved_tensors[1:]
         with no_autocast():
-            gradients = step.training.backward(tangents, step, context.saved_tensors[1:])
+            gradients = step.training.backward(tangents, step, saved)
         if not keeps_graph():
-            step.inputs = []
+            context.step = None
         return None, *gradients
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -187,8 +186,6 @@ def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch
 
 def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Handle:
     target: Handle = args[0]
-    if len(args) == 1:
-        return uninitialised(recorder, target.layout.reshaped([0]))
     source = args[1]
     if not isinstance(source, Handle):
         if storage_identity(source) not in recorder.storages:
@@ -222,22 +219,3 @@ def _as_dtype(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handle:
     start = window(recorder, handle, handle.layout.reshaped([0]), 0)
     viewed: Handle = view_handles(recorder, facts_of(aten.view.dtype), (start, dtype), {})
     return viewed
-
-
-def storage_for(recorder: Recorder, tensor: torch.Tensor) -> torch.UntypedStorage:
-    """A storage without data that stands for the tensor's, so that `set_` and comparisons work."""
-    handle = recorder.handle_of(tensor)
-    for storage, owner in recorder.storages.values():
-        if owner.storage is handle.storage:
-            return storage
-    with recorder.unobserved():
-        storage = torch.empty(capacity_of(handle), dtype=torch.uint8, device="meta").untyped_storage()
-    cause = "The program asks for a storage's address, and a capture has none."
-    remedy = "Compare storages with `is`, or use torchpure.functionalize."
-    storage.data_ptr = partial(recorder.without_trace, _address_of, (tensor,), {}, cause, remedy)  # type: ignore[method-assign]
-    recorder.storages[storage_identity(storage)] = storage, handle
-    return storage
-
-
-def _address_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.overrides import redispatch_function
 
 from torchpure._torch import dispatch, tensors
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.ops.facts import facts_of
 from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
-from torchpure.tracing.standin import StandIn
+from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.subclasses import is_wrapper
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _set_grad_enabled(mode: Interceptor, function: Any, args: Any, kwargs: dict[
 
 def _get_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = function(*args)
-    for part in gradient_events.parts_of(result):
+    for part in parts_of(result):
         part.handle = aliases.detached(mode.recorder, mode.recorder.handle_of(part))
         part.handle.family.versioned = False
     return result
@@ -134,6 +135,8 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
     """Stays on during the backward pass, whose hooks and custom backwards are user code too."""
     recorder = mode.recorder
     recorder.need_autograd()
+    if recorder.gap_in_history is not None:
+        raise CaptureError(recorder.gap_in_history)
     twin_gradients.attach_hooks(recorder.twins)
     if function is torch.autograd.grad and (earlier := _from_forward_pass(recorder, args[:2])):
         args, kwargs = [*earlier, *args[2:]], kwargs | {"retain_graph": True}  # It may be recorded again.
@@ -147,8 +150,7 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
         recorder.trace.spent |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
     if kwargs.get("create_graph") and recorder.packs_tensors:
         # Autograd gives an unpacked tensor its old history, and the trace shows only what the hooks did to it.
-        recorder.trace.lost_gradient = "it differentiates twice through a checkpoint or saved-tensor hooks"
-        recorder.needs_history = True
+        recorder.need_history("it differentiates twice through a checkpoint or saved-tensor hooks")
     wanted, recorder.grad_mode.wanted = recorder.grad_mode.wanted, bool(kwargs.get("create_graph"))
     try:
         with torch.autograd.set_multithreading_enabled(False), mode:

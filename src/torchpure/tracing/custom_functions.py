@@ -14,7 +14,8 @@ from torchpure._torch.autograd import node_hooks
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops.callbacks import CustomBackward
 from torchpure.tracing import aliases, gradient_events, saved_tensors
-from torchpure.tracing.standin import StandIn, wrappers_in
+from torchpure.tracing.backward_code import overwritten_later
+from torchpure.tracing.standin import StandIn, parts_of, wrappers_in
 from torchpure.tracing.trace import Handle, is_differentiable
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         a is not b and isinstance(a, torch.Tensor) and needed
         for a, b, needed in zip(given, args, context.needs_input_grad)
     ):
-        context.register_prehook(lambda _: _refuse_real_leaf(recorder, function))
+        name = f"{function.__name__}.apply"
+        recorder.note_gap(f"A recorded backward pass cannot follow an alias of {name}.", f"Call {name} by that name.")
     trace, start, wanted, grad_mode.wanted = recorder.trace, len(recorder.trace.nodes), grad_mode.wanted, False
     materializes = _watch_materializing(context)
     try:
@@ -51,7 +53,7 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
         if wrappers_in([*args, *outputs]):
             recorder.trace.has_subclasses = recorder.trace.desugared = True
         for wrapper in wrappers_in(dirty) if tracked else ():
-            for handle in map(recorder.handle_of, gradient_events.parts_of(wrapper)):
+            for handle in map(recorder.handle_of, parts_of(wrapper)):
                 _note_new_history(handle)
         start = start if recorder.trace is trace else 0  # `functionalize` has computed some values in between.
         if tracked and (any(inputs) or function is CheckpointFunction):
@@ -67,13 +69,6 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
 def _note_new_history(handle: Handle) -> None:
     """`mark_dirty` gives one to a tensor that was written where autograd did not look."""
     handle.storage.noting().tracked_write |= handle.family is handle.storage.origin.family
-
-
-def _refuse_real_leaf(recorder: Recorder, function: Any) -> None:
-    raise recorder.refusal(
-        f"`backward()` reaches a weight that was given to an alias of {function.__name__}.apply.",
-        f"Call {function.__name__}.apply by that name.",
-    )
 
 
 def _watch_materializing(context: Any) -> list[bool]:
@@ -120,7 +115,8 @@ def _attach(
         recorder.need_autograd()
     saved = [*context.to_save, *recorder.swap(getattr(context, "saved_for_forward", None) or ())]
     attributes = {name: item for name, item in vars(context).items() if name != "saved_for_forward"}
-    callback, closure = gradient_events.callback_for(recorder, patches.static_member(function, "backward"), attributes)
+    backward = patches.static_member(function, "backward")
+    callback, closure = recorder.backward_code.callback_for(backward, attributes, saved)
     positions: list[int | None] = []
     targets: list[Handle] = []
     saved_handles = [recorder.handle_of(item) if isinstance(item, StandIn) else None for item in saved]
@@ -131,6 +127,9 @@ def _attach(
         handle = recorder.handle_of(output)
         if id(output) in dirty:
             _note_new_history(handle)
+        elif handle.storage in made and any(output is later for later in outputs[index + 1 :]):
+            positions.append(None)  # A tensor that is returned twice keeps its last place in the history.
+            continue
         elif handle.storage not in made or handle in targets:
             # It shares an argument's memory, and must not share that argument's history.
             with torch.inference_mode(output.is_inference()):
@@ -152,7 +151,7 @@ def _attach(
             ],
             [targets.index(handle) if handle in targets else None for handle in saved_handles],
             len(context.to_save),
-            gradient_events.overwritten_later(recorder, saved_handles),
+            overwritten_later(recorder, saved_handles),
             materializes,
             node_hooks(context) if recorder.autograd else ({}, {}),
         )

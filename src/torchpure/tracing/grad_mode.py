@@ -21,12 +21,17 @@ class GradMode:
         self.ambient_inference = torch.is_inference_mode_enabled()
         self.wanted = True
         """What the program last asked for."""
+        self.inference_blocks: list[bool] = []
+        """The setting of each one that the program is in."""
         self._before: dict[int, bool] = {}
 
     def tracks(self) -> bool:
         if torch.is_grad_enabled():
             return True
-        return not self.ambient and self.wanted and torch.is_inference_mode_enabled() == self.ambient_inference
+        return not self.ambient and self.wanted and not self.in_own_inference_mode()
+
+    def in_own_inference_mode(self) -> bool:
+        return torch.is_inference_mode_enabled() != self.ambient_inference or self.inference_blocks[-1:] == [True]
 
     def notice(self, enabled: bool) -> None:
         """Called for each change of the mode. Leaving a block restores what the program wanted before it."""

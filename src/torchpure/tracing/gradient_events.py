@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchpure._torch import tensors
-from torchpure._torch.autograd import is_multi_gradient_hook
 from torchpure._torch.dispatch import no_function_modes
-from torchpure._torch.symbols import SYMBOLIC
-from torchpure.ir.graph import items_in
 from torchpure.ops import gradient_rules
-from torchpure.ops.callbacks import Callback, Hook, Overwritten
+from torchpure.ops.callbacks import Hook
 from torchpure.tracing import aliases
-from torchpure.tracing.snapshot import Snapshot
-from torchpure.tracing.standin import StandIn
-from torchpure.tracing.structure import Flattener
-from torchpure.tracing.subclasses import is_wrapper, take_apart
+from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
-
-
-def parts_of(tensor: torch.Tensor) -> list[StandIn]:
-    flatten = Flattener()
-    take_apart(tensor, "", flatten)
-    return [leaf for leaf in flatten.leaves if isinstance(leaf, StandIn)]
 
 
 def regrade(recorder: Recorder, rule: Callable[..., Any], targets: list[Handle], *operands: Any) -> None:
@@ -39,43 +27,14 @@ def regrade(recorder: Recorder, rule: Callable[..., Any], targets: list[Handle],
         handle.storage.noting().regraded = True
 
 
-def overwritten_later(recorder: Recorder, handles: Sequence[Handle | None]) -> Overwritten:
-    """To be asked once the program has been recorded."""
-    now, storages = len(recorder.trace.nodes), [None if handle is None else handle.storage for handle in handles]
-    return lambda position: (storage := storages[position]) is not None and storage.facts.last_write >= now
-
-
-def callback_for(recorder: Recorder, function: Any, *others: Any) -> tuple[Callback, list[Handle]]:
-    """Finds the stand-ins and arguments that code which runs during backward can reach. Each call has its own."""
-    recorder.hooks.append(function)
-    reached = Snapshot((str(index), item) for index, item in enumerate((function, *others)))
-    found = [slot[0].get() for slot in reached.slots.values()]
-    with no_function_modes():
-        enclosed: list[Any] = [part for tensor in found for part in parts_of(tensor) if part.recorder is recorder]
-    enclosed += [tensor for tensor in found if id(tensor) in recorder.argument_ids and not is_wrapper(type(tensor))]
-    handles = [recorder.handle_of(tensor) for tensor in enclosed]
-    if recorder.trace.shapes.has_symbols and not recorder.live and items_in(reached.contents(), SYMBOLIC):
-        recorder.trace.lost_gradient = "a hook or a custom backward keeps a number that differs from call to call"
-    differentiates = {"autograd", "grad"} <= reached.names or "backward" in reached.names
-    if is_multi_gradient_hook(function) or (differentiates and any(map(_has_own_history, enclosed))):
-        recorder.trace.lost_gradient = "a hook or a custom backward uses the history of another tensor"
-        recorder.needs_history = True
-    return Callback(function, enclosed, overwritten_later(recorder, handles)), handles
-
-
-def _has_own_history(tensor: torch.Tensor) -> bool:
-    """Whether it was computed from a leaf that the program has made."""
-    with no_function_modes():
-        return isinstance(tensor, StandIn) and tensor.recorder.trace.makes_leaves and tensor.grad_fn is not None
-
-
 def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, removable: Any) -> None:
     """Without a hook, records `retain_grad`."""
-    callback, closure = callback_for(recorder, hook)
+    callback, closure = recorder.backward_code.callback_for(hook, {})
     recorder.trace.hooks_an_input |= hook is not None and id(tensor) in recorder.twins.originals
     if not isinstance(tensor, StandIn):
         return
     rule = Hook(None if hook is None else callback, removable)
+    recorder.backward_code.objects.append(rule.registered)
     handle = recorder.handle_of(tensor)
     recorder.add(rule, (handle, closure), {}).tracked = True
     if recorder.twins.first_handles.get(id(tensor), handle) is not handle:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchpure.tracing import indexing, literals
+from torchpure.tracing import indexing, literals, storages
 from torchpure.tracing.autograd_handlers import AUTOGRAD_HANDLERS, Handler, make_leaf
 from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
 from torchpure.tracing.standin import OWN_METHODS, StandIn, wrappers_in
@@ -50,6 +50,15 @@ def _read_offset(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, 
 
 def _storage(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return mode.recorder.storage_for(args[0])
+
+
+def _typed_storage(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return torch.TypedStorage(wrap_storage=mode.recorder.storage_for(args[0]), dtype=args[0].dtype)
+
+
+def _deep_copy(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with mode:
+        return storages.deep_copy(mode.recorder, *args)
 
 
 def _is_set_to(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -93,5 +102,7 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.to: _plain_only(_convert),
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),
+    Tensor.storage: _plain_only(_typed_storage),
+    Tensor.__deepcopy__: _plain_only(_deep_copy),
     Tensor.is_set_to: _plain_only(_is_set_to),
 }

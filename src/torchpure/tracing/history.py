@@ -14,10 +14,9 @@ from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure.ir.graph import items_in
 from torchpure.layout.layout import Layout, contiguous_strides
-from torchpure.tracing.gradient_events import parts_of
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Run
-from torchpure.tracing.standin import StandIn
+from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.subclasses import rows_of, with_rows
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
@@ -26,7 +25,7 @@ from torchpure.tracing.twins import Lifted
 class History:
     def __init__(self, recorder: Recorder, results: list[torch.Tensor]) -> None:
         """Empties `results`, since whatever is alive afterwards counts as saved for backward."""
-        lifted = recorder.twins.lifted
+        lifted, self.gap = recorder.twins.lifted, recorder.gap_in_history
         with no_function_modes():
             self.obstacle = _obstacle(recorder.trace, lifted, results)
             """Why no forward and backward graph can stand for the program, if so."""
@@ -46,7 +45,7 @@ class History:
         self.inner_targets = {position: edge for position, edge in enumerate(edges) if edge is not None}
         """The parts of subclasses that require a gradient themselves."""
         del roots[:], results[:]
-        self.user_code = [*recorder.hooks, *recorder.history_nodes]
+        self.user_code = [*recorder.backward_code.objects, *recorder.history_nodes]
         """Not empty if Python runs during backward. That can reach any input, and the example's tensors too."""
         self.inputs = [part for given in lifted for part in given.parts]
         self.examples = [recorder.twins.originals[id(part)] for part in self.inputs] if self.user_code else []

@@ -7,7 +7,7 @@ import array
 import enum
 import sys
 import types
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -60,6 +60,23 @@ class Holder:
             holder = holder.parent  # type: ignore[assignment]
         parts = (key if isinstance(key, str | int) else type(key).__name__.lower() for key in reversed(keys))
         return ".".join(str(part) for part in parts if part not in ("", "cell_contents", *MEMBER_TABLES))
+
+
+class OrderedHolder(Holder):
+    """For an `OrderedDict`. If its entries have moved, that is one more change, with all the keys as its value."""
+
+    __slots__ = ()
+    ORDER = "<order>"
+
+    def changes(self) -> dict[Any, Any]:
+        found, keys = super().changes(), tuple(self.target)
+        unmoved = (key for key in self.before | found if key in self.target)
+        return found if keys == tuple(unmoved) else found | {self.ORDER: keys}
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        super().write({key: value for key, value in changes.items() if key is not self.ORDER})
+        for key in changes.get(self.ORDER, ()):
+            self.target.move_to_end(key)
 
 
 class SequenceHolder(Holder):
@@ -169,7 +186,7 @@ def is_plain_object(value: Any) -> bool:
 
 def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
     if isinstance(value, dict):
-        return Holder(value, value, parent, key)
+        return (OrderedHolder if isinstance(value, OrderedDict) else Holder)(value, value, parent, key)
     if isinstance(value, list | deque):
         return SequenceHolder(value, value, parent, key)
     return SetHolder(value, value, parent, key) if isinstance(value, set) else None

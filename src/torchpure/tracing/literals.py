@@ -18,6 +18,8 @@ def make(constructor: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) ->
     variables: _Variables = {}
     given = (item if isinstance(item, torch.Tensor) else _with_blanks(item, (), variables) for item in args)
     result = constructor(*given, **kwargs)
+    if type(result) is torch.Tensor and constructor is torch.asarray:
+        result = torch.ops.aten.lift_fresh.default(result)  # For a buffer, it does not say that the tensor is new.
     for index, item in variables.items():
         if isinstance(item, torch.Tensor):
             result[index].copy_(item.detach().reshape(()))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.dispatch import autocast_keeps_casts
+from torchpure._torch.dispatch import autocast_keeps_casts, no_function_modes
 from torchpure._torch.operators import has_own_derivative, require
 from torchpure._torch.symbols import example_of, surely_equal
-from torchpure._torch.tensors import is_inference
+from torchpure._torch.tensors import is_inference, unviewed
 from torchpure.ir.graph import items_in, map_nest, variables_in
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import may_overlap
@@ -22,7 +22,7 @@ from torchpure.ops.results import Inference, NeedsValues, NoShapeRule, Result
 from torchpure.ops.twins import pure_twin, twin_call, without_outs
 from torchpure.ops.write_checks import check_broadcast, check_dtypes
 from torchpure.tracing import aliases
-from torchpure.tracing.trace import Call, Handle, is_differentiable
+from torchpure.tracing.trace import Call, Handle, autograd_sees, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -54,10 +54,9 @@ def record(
     else:
         inference = _infer_in_place(recorder, facts, given, named)
     written = variables_in([facts.argument(name, given, named) for name in names])
-    # Autograd does not see into another library's operator, nor a write that a schema hides.
     versioned = facts.name not in exceptions.UNVERSIONED_WRITERS
     moves_version = [versioned or (names[0] == "self" and index == 0) for index in range(len(written))]
-    tracked = recorder.grad_mode.tracks() and facts.builtin
+    tracked = recorder.grad_mode.tracks() and autograd_sees(facts, written)
     requires_grad = recorder.carries_gradient(operands)
     if requires_grad and not facts.builtin and has_own_derivative(facts.op):
         recorder.need_autograd()
@@ -65,6 +64,8 @@ def record(
         if moves:
             aliases.check_version_moves(tensor, handle)
         _check_writable(recorder, handle, tracked and moves and requires_grad)
+        if recorder.autograd and facts.builtin and torch.is_grad_enabled():
+            _check_own_history(recorder, tensor, items_in([args], torch.Tensor))
     # The program may catch those errors and go on, so nothing is recorded before here.
     call = recorder.add(facts.op, given, named)
     call.written = written
@@ -111,7 +112,7 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
     noted, family = handle.storage.facts, handle.family
     if noted.borrowed:
         raise recorder.refusal(
-            "The program writes to a tensor that it made from a NumPy array, and a graph cannot write the array.",
+            "The program writes a tensor that it made from a NumPy array or a buffer, and a graph cannot write that.",
             "Clone the tensor first, or make it outside the function and pass it in.",
         )
     if requires_grad and family.leaf:
@@ -126,6 +127,14 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
         and (requires_grad or handle.storage.origin.family.requires_grad)
     ):
         recorder.need_autograd()  # Autograd may forbid this write, and says so best itself.
+
+
+def _check_own_history(recorder: Recorder, target: torch.Tensor, operands: list[torch.Tensor]) -> None:
+    """C++ has passed the function mode by, so autograd would record the write on the caller's own tensor."""
+    with no_function_modes():
+        if id(unviewed(target)) in recorder.twins.by_tensor and any(operand.requires_grad for operand in operands):
+            cause = "TorchScript or C++ writes a tensor that it was not given, and changes its history."
+            raise recorder.refusal(cause, "Pass it the tensor as an argument, or write under no_grad.")
 
 
 def _returned(
@@ -160,8 +169,14 @@ def _listed(op: OpOverload, inference: Inference) -> Inference:
     return Inference(results, True, inference.effect, inference.bindings)
 
 
+def _infer(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Inference:
+    try:
+        return recorder.trace.shapes.infer(facts, args, kwargs)
+    except NeedsValues:
+        raise NoShapeRule("it writes a tensor, and its result depends on values") from None
+
+
 def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Inference:
-    shapes = recorder.trace.shapes
     if facts.op is aten.copy_.default:
         check_broadcast(args[1].layout.shape if isinstance(args[1], Handle) else (), args[0].layout.shape)
         return Inference([])
@@ -173,13 +188,10 @@ def _infer_in_place(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[st
     if twin is None:
         if not facts.builtin and all(result.alias_info is not None for result in facts.returns):
             return Inference([], effect=True)
-        inference = _listed(facts.op, shapes.infer(facts, args, kwargs))
+        inference = _listed(facts.op, _infer(recorder, facts, args, kwargs))
         inference.result = [item for item, result in zip(inference.result, facts.returns) if result.alias_info is None]
         return inference
-    try:
-        inference = _listed(twin, shapes.infer(*twin_call(facts, args, kwargs)))
-    except NeedsValues:
-        raise NoShapeRule("it depends on values") from None
+    inference = _listed(twin, _infer(recorder, *twin_call(facts, args, kwargs)))
     if not inference.result or inference.result[0] is None:
         return Inference([])
     names = facts.written_in(args, kwargs)

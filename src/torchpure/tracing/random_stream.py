@@ -29,11 +29,9 @@ class RandomStream:
         """The last call that set the state, if nothing has drawn since, and the state before it."""
 
     def use(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if method == "initial_seed":
-            return call()
         if method not in ("get_state", "set_state"):
             raise self.recorder.refusal(
-                "The program seeds the random generator, and a graph cannot.",
+                "The program seeds the random generator or reads its seed, and a graph cannot.",
                 "Seed before calling the program, or use torchpure.functionalize.",
             )
         self._catch_up()

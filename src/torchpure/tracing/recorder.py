@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload, patches
-from torchpure._torch.dispatch import DispatchMode, inside_composite, undisturbed
+from torchpure._torch.dispatch import DispatchMode, inside_composite, no_function_modes, undisturbed
 from torchpure._torch.fakes import fake_mode_is_active
 from torchpure._torch.operators import backend_settings, has_autocast_rule
 from torchpure._torch.tensors import is_inference
@@ -31,9 +31,12 @@ from torchpure.tracing import (
     higher_order,
     mutations,
     saved_tensors,
+    scripts,
+    storages,
     threads,
     values,
 )
+from torchpure.tracing.backward_code import BackwardCode
 from torchpure.tracing.callstack import CallStack
 from torchpure.tracing.grad_mode import GradMode, NeedsAutograd
 from torchpure.tracing.random_stream import RandomStream
@@ -83,7 +86,7 @@ class Recorder(DispatchMode):
         """The ids of the arguments' tensors, for which each call has others."""
         self.made: list[weakref.ref[StandIn]] | None = None
         """Every stand-in, where a caller asks which of them are still in use."""
-        self.hooks: list[Any] = []
+        self.backward_code = BackwardCode(self)
         self.borrowed: dict[Storage, tuple[torch.Tensor, torch.Tensor]] = {}
         """For a constant that was made from a NumPy array: the array's memory, and what that held."""
         self.has_signs = False
@@ -95,6 +98,8 @@ class Recorder(DispatchMode):
         """Whether the program has had a checkpoint or saved-tensor hooks."""
         self.needs_history = False
         """Under `functionalize`: whether the backward pass must run the program's own Python on its own history."""
+        self.gap_in_history: str | None = None
+        """The error for a backward pass on the stand-ins, if their history lacks a step that eager's has."""
         self.refusals_elsewhere: list[CaptureError] = []
         """Raised in threads that the program gave work."""
         self.open_bodies = 0
@@ -137,7 +142,7 @@ class Recorder(DispatchMode):
             standin.take_layout(handle.layout, handle.offset)
 
     def storage_for(self, tensor: torch.Tensor) -> torch.UntypedStorage:
-        return aliases.storage_for(self, tensor)
+        return storages.storage_for(self, tensor)
 
     def existed_before(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self.existing
@@ -145,7 +150,7 @@ class Recorder(DispatchMode):
     def add(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         call = Call(op, args, kwargs, self.callstack.origin(), self.grad_mode.tracks())
         if not call.tracked:
-            call.tangents = torch.is_inference_mode_enabled() == self.grad_mode.ambient_inference
+            call.tangents = not self.grad_mode.in_own_inference_mode()
             self.used_inference_mode |= not call.tangents
         self.trace.nodes.append(call)
         if len(self.trace.nodes) > OPERATOR_LIMIT:
@@ -171,6 +176,13 @@ class Recorder(DispatchMode):
         if not self.autograd:
             raise NeedsAutograd
 
+    def need_history(self, cause: str) -> None:
+        """Gradients cannot be had from the trace, but from a backward pass on the stand-ins."""
+        self.trace.lost_gradient, self.needs_history = cause, True
+
+    def note_gap(self, cause: str, remedy: str) -> None:
+        self.gap_in_history = self.gap_in_history or str(self.refusal(cause, remedy))
+
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         with undisturbed(), patches.listening(None), torch.inference_mode(False), torch.enable_grad():
@@ -195,6 +207,9 @@ class Recorder(DispatchMode):
 
     def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]:
         return threads.watched(self, work)
+
+    def call_script(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return scripts.call(self, call, args, kwargs)
 
     def use_queue(self, queue: Any) -> None:
         if id(queue) in self.queues:
@@ -264,6 +279,11 @@ class Recorder(DispatchMode):
             if facts.seeded or not facts.builtin:
                 if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
                     return self._with_generator(facts, args, kwargs)
+                if facts.differentiated_inside and self.autograd and _has_history(tensors):
+                    self.note_gap(
+                        f"{facts.op} has no derivative of its own, and a recorded backward pass cannot look inside it.",
+                        "Register one with torch.library.register_autograd, or detach its operands.",
+                    )
                 if self.autocast is not None and not facts.builtin and custom_autocast.acts_inside(facts, operands):
                     return custom_autocast.record(self, facts, args, kwargs, operands)
             if facts.composite:
@@ -381,6 +401,11 @@ class Recorder(DispatchMode):
                 call = self.add(aten.clone.default, (source,), {})
         call.result = Handle.new(layout)
         return self.standin_for(call.result)
+
+
+def _has_history(operands: list[torch.Tensor]) -> bool:
+    with no_function_modes():
+        return torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
 
 
 _NUMBER_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)

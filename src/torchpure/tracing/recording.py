@@ -199,6 +199,7 @@ class Run:
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
         self._check_arrays()
+        self.recorder.backward_code.settle(self._kept)
         if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
             recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
 

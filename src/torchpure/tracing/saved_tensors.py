@@ -9,7 +9,9 @@ import torch
 from torch.utils.checkpoint import check_backward_validity, checkpoint
 
 from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
+from torchpure.ir.origin import is_library
 from torchpure.ops.gradient_rules import Saving, end_of_saving
+from torchpure.tracing import bytecode
 from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ def mark(recorder: Recorder, hooks: Any, entering: bool) -> None:
         return
     recomputes = isinstance(hooks, CheckpointHooks)
     if entering:
-        recorder.hooks.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
+        recorder.backward_code.objects.append(None if recomputes else (hooks.pack_hook, hooks.unpack_hook))
         recorder.add(Saving(None if recomputes else hooks), (), {})
         return
     if recomputes and note_recomputed(_present_block(recorder)):
@@ -60,6 +62,10 @@ def _hides_a_history(recorder: Recorder) -> bool:
 def reentrant_checkpoint(recorder: Recorder, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
     """Recorded as the other kind, whose backward pass runs no `backward()` of its own."""
     check_backward_validity(args)
+    code = getattr(getattr(function, "forward", function), "__code__", None)
+    if code is not None and "is_grad_enabled" in bytecode.read(code).names and not is_library(code.co_filename):
+        cause = "A reentrant checkpoint runs a function that asks whether gradients are on, and gets both answers."
+        raise recorder.refusal(cause, "Pass use_reentrant=False.")
     if not any(isinstance(item, torch.Tensor) and item.requires_grad for item in args):
         if _hides_a_history(recorder):
             cause = "A reentrant checkpoint follows a write that gives a history to inputs that share a base."

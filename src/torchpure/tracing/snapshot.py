@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import is_
 from queue import Queue
@@ -22,6 +22,7 @@ from torchpure.tracing.holders import (
     MISSING,
     AttributeHolder,
     Holder,
+    OrderedHolder,
     ThreadHolder,
     array_holder,
     container_holder,
@@ -240,7 +241,9 @@ class Snapshot:
         self._of_threads = [holder for holder in self.holders if type(holder) is ThreadHolder]
         self._empty = [holder.target for holder in whole if not holder.before]
         self._collections = [
-            holder.target.values() if type(holder) is Holder else holder.target for holder in whole if holder.before
+            holder.target.values() if isinstance(holder.target, dict) else holder.target
+            for holder in whole
+            if holder.before
         ]
         self._contents = list(chain.from_iterable(self._collections))
         self._lengths = list(map(len, self._collections))
@@ -269,10 +272,20 @@ class Snapshot:
         for change in changes:
             by_holder.setdefault(change.holder, {})[change.key] = change.old
         for holder, old in by_holder.items():
-            if type(holder) is Holder and any(holder.get(key) is MISSING for key in old):
+            if type(holder) in (Holder, OrderedHolder) and any(holder.get(key) is MISSING for key in old):
                 holder.target.clear()  # Entries that were removed go back to their old places.
                 old = holder.before
             holder.write(old)
+
+    def watch_only(self, wanted: Callable[[Holder], bool]) -> None:
+        self.holders = list(filter(wanted, self.holders))
+        self.end_run()
+        self._index()
+
+    def undo_changes(self) -> list[str]:
+        """Returns their names."""
+        self.undo(changes := self.changes())
+        return [change.name for change in changes]
 
     def accept(self, changes: Iterable[Change]) -> None:
         """Takes the present contents as the expected ones."""

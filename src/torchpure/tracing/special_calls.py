@@ -191,6 +191,9 @@ _SAMPLERS = {
 
 def _set(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Under `no_grad` the tensor keeps its history, as with `.data =`, which Dynamo spells so."""
+    if op is aten.set_.default:
+        empty = recorder.redispatch(aten.new_empty.default, args[0], [0])
+        op, args = aten.set_.source_Tensor, (args[0], empty)
     target, source = recorder.swap(args)
     old = recorder.handle_of(target)
     result = recorder.record(facts_of(op), args, kwargs)
@@ -203,6 +206,7 @@ def _set(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) 
 
 SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.set_.source_Tensor: _set,
+    aten.set_.default: _set,
     **COLLECTIVES,
     **{op: _other_kind for name in exceptions.OTHER_KINDS for op in overloads_named(name)},
     **dict.fromkeys(_SAMPLERS, _random_like),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +11,8 @@ from torchpure._torch import tensors
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
 from torchpure.ops.shell import Shell
-from torchpure.tracing.structure import ATOMS
-from torchpure.tracing.subclasses import is_wrapper
+from torchpure.tracing.structure import ATOMS, Flattener
+from torchpure.tracing.subclasses import is_wrapper, take_apart
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
@@ -58,6 +59,9 @@ class StandIn(Shell):
     def data_ptr(self) -> Any:
         return self._escape("data_ptr")
 
+    def const_data_ptr(self) -> Any:
+        return self._escape("const_data_ptr")
+
     def untyped_storage(self) -> torch.UntypedStorage:
         return computed_value(self).untyped_storage() if self.recorder.closed else super().untyped_storage()
 
@@ -73,6 +77,12 @@ class StandIn(Shell):
     def apply_(self, function: Any) -> Any:
         return self._escape("apply_", function)
 
+    def map_(self, *args: Any) -> Any:
+        return self._escape("map_", *args)
+
+    def map2_(self, *args: Any) -> Any:
+        return self._escape("map2_", *args)
+
     def share_memory_(self) -> Any:
         self._escape("share_memory_")
         return self
@@ -83,8 +93,9 @@ class StandIn(Shell):
         return self.item() if self.dim() == 0 else [row.tolist() for row in self.unbind()]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        copy = self.detach().clone()
-        return copy.requires_grad_() if self.requires_grad else copy
+        if self.recorder.closed:
+            return deepcopy(computed_value(self), memo)
+        return torch.overrides.handle_torch_function(torch.Tensor.__deepcopy__, (), self, memo)  # type: ignore[no-any-return]
 
     def __format__(self, spec: str) -> str:
         return format(self.tolist(), spec) if self.dim() == 0 and self.recorder.knows_values(self) else repr(self)
@@ -98,9 +109,10 @@ class StandIn(Shell):
 OWN_METHODS = {
     getattr(torch.Tensor, name): name
     for name in (
-        *("numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "apply_"),
-        *("share_memory_", "tolist", "__deepcopy__", "__format__", "__repr__"),
+        *("numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"),
+        *("share_memory_", "tolist", "__format__", "__repr__", "map2_", "const_data_ptr"),
     )
+    if hasattr(torch.Tensor, name)
 }
 
 
@@ -123,6 +135,12 @@ def _refuse_as_data(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 _DATA_CHECK = tensors.check_data_assignments(_refuse_as_data)
+
+
+def parts_of(tensor: torch.Tensor) -> list[StandIn]:
+    flatten = Flattener()
+    take_apart(tensor, "", flatten)
+    return [leaf for leaf in flatten.leaves if isinstance(leaf, StandIn)]
 
 
 def wrappers_in(items: Any) -> list[torch.Tensor]:

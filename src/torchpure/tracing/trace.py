@@ -15,7 +15,7 @@ from torchpure.ir.origin import Origin
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window
 from torchpure.ops.exceptions import HIDDEN_VIEWS
-from torchpure.ops.facts import facts_of
+from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 
 _DETACHING = (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
@@ -202,6 +202,11 @@ class Trace(Graph):
     """Whether the program ran `backward()` itself, which frees the history of its results."""
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+
+def autograd_sees(facts: Facts, written: Sequence[Handle]) -> bool:
+    """Whether an operator's writes may join a history. A kernel that writes a leaf must be hiding that."""
+    return facts.builtin or (facts.differentiated_inside and not any(handle.family.leaf for handle in written))
 
 
 def is_differentiable(dtype: torch.dtype) -> bool:
