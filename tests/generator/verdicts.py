@@ -39,10 +39,14 @@ REFUSALS = (
     "what a checkpoint has read",
     "reaches outside an argument that is a view",
     "`.data =` changes the shape or dtype",
+    "after a write through another input",
+    "autograd refuses such a view",
+    "its base has stopped requiring",
+    "still holds a view that it took before",
+    "overlaps an operand in another storage",
+    "`resize_` of another input has added",
 )
-STALE_PIECE = "its base or another view of its base has been modified"
 NEGATED_COMPLEX = re.compile(r"complex64.*_neg_view", re.DOTALL)
-UNTRACKED_VIEW = re.compile(r"no_grad\(\):\s+t\d+ = (?!\w+ \* 2)|x\d\.requires_grad_\(False\)|\.requires_grad_\(True\)")
 
 
 class Verdict(NamedTuple):
@@ -61,28 +65,16 @@ def refusal_in(error):
 
 def known_difference(sample, eager_error, error):
     """Those in docs/semantics.md. In each, one side raises."""
-    eager, ours = str(eager_error), str(error)
+    ours = str(error)
     forbids_write = any(text in ours for text in ("a leaf Variable", "modified inplace", "automatic differentiation"))
     cases = {
-        "a stale piece": (STALE_PIECE in eager and error is None) or (STALE_PIECE in ours and eager_error is None),
-        "a piece that a custom operator wrote": "returns multiple views" in ours and "spread(" in sample.source,
         "two faults in one statement": eager_error is not None and (forbids_write or "single memory location" in ours),
         "a view older than a reshape": "not have been used in the graph" in ours
         and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
-        "a sibling that became a leaf": forbids_write and ".requires_grad_(True)" in sample.source,
-        "a detached inference tensor": eager_error is None and "update to inference" in ours,
         "a subclass in inference mode": sample.features.subclasses and sample.features.dynamic and "Cannot set" in ours,
         "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
-        "NumPy's overlap": "from_numpy" in sample.source and "single memory location" in ours,
-        "another argument's resize_": "resize_" in sample.source and "out of bounds for storage" in ours,
     }
     return next((Verdict("known", name) for name, applies in cases.items() if applies), None)
-
-
-def _is_empty_history(difference):
-    """With no result that requires a gradient, `check` runs no backward pass."""
-    is_flag = difference.detail.endswith("the candidate requires_grad=False")
-    return is_flag or difference.detail.endswith("the candidate nothing new")
 
 
 def _is_sign_of_zero(difference):
@@ -96,10 +88,6 @@ def of_report(report, sample):
         return SAME
     found = refusal_in(report.candidate_error) or known_difference(sample, report.eager_error, report.candidate_error)
     only_gradients = all(item.kind == "gradient" for item in report.differences)
-    if only_gradients and "eager gives a history that autograd refuses" in report.differences[0].detail:
-        return Verdict("known", "a stale piece")
-    if only_gradients and UNTRACKED_VIEW.search(sample.source) and all(map(_is_empty_history, report.differences)):
-        return Verdict("known", "a view that only seems to require a gradient")
     if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):
         return Verdict("known", "the parts of an empty complex tensor")
     if NEGATED_COMPLEX.search(sample.source) and all(map(_is_sign_of_zero, report.differences)):

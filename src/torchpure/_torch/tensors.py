@@ -32,7 +32,23 @@ def unviewed(tensor: torch.Tensor) -> torch.Tensor:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor whose history autograd rewrites when this one is written."""
-    return tensor if tensor._base is None or (tensor.requires_grad and tensor.is_leaf) else tensor._base
+    if tensor._base is None or (tensor.requires_grad and not is_spoilt(tensor) and tensor.is_leaf):
+        return tensor
+    return tensor._base
+
+
+def is_restricted(tensor: torch.Tensor) -> bool:
+    """Whether it is a view whose history autograd cannot rewrite."""
+    return tensor._is_view() and _C._autograd._get_creation_meta(tensor) != _C._autograd.CreationMeta.DEFAULT
+
+
+def is_spoilt(tensor: torch.Tensor) -> bool:
+    """Whether it is such a view, and older than a write. Any question about its history then raises."""
+    try:
+        _ = tensor.is_leaf
+    except RuntimeError as error:
+        return "modified inplace" in str(error)
+    return False
 
 
 def whole_batch(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +60,9 @@ def whole_batch(tensor: torch.Tensor) -> torch.Tensor:
 
 def has_history(tensor: torch.Tensor) -> bool:
     """A view taken under `no_grad` only seems to require a gradient."""
-    return tensor.requires_grad and not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad)
+    if not tensor.requires_grad or is_spoilt(tensor):
+        return False
+    return not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad)
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
@@ -139,7 +157,7 @@ def must_keep_shape(tensor: torch.Tensor) -> bool:
     if tensor.retains_grad or (tensor.requires_grad and base_of(tensor).is_leaf):
         return False
     if tensor._is_view():  # Any other kind of view has an error of autograd's coming.
-        return bool(_C._autograd._get_creation_meta(tensor) == _C._autograd.CreationMeta.DEFAULT)
+        return not is_restricted(tensor)
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 

@@ -27,6 +27,10 @@ _WINDOW_UNDER_VMAP = (
     "Under vmap, the program writes, and reaches outside an argument that is a view with `as_strided`. "
     "That gradient cannot be had. Pass the base, and take the view inside."
 )
+_FROZEN_BASE = (
+    "The program writes memory in which a view requires a gradient that its base has stopped requiring. "
+    "That gradient cannot be had. Detach the view."
+)
 _address_of = torch.Tensor.data_ptr
 
 
@@ -46,7 +50,7 @@ def _with_history_around(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_view_with_history(tensor: torch.Tensor) -> bool:
-    return tensors.base_of(tensor) is not tensor and tensor.grad_fn is not None
+    return tensors.base_of(tensor) is not tensor and not tensors.is_spoilt(tensor) and tensor.grad_fn is not None
 
 
 def from_bases(parts: Sequence[torch.Tensor], views: Sequence[int]) -> list[torch.Tensor]:
@@ -80,9 +84,8 @@ class OverlapGuard:
         )
         self.hooked_bases = list(hooked) if self.written else []
         # A write to any view of a base changes the way that a gradient takes through a window or a hook.
-        watching = [
-            i for i, a in enumerate(accesses) if a.handle.storage.facts.windows or a.handle.storage.facts.hooked
-        ]
+        noted = [access.handle.storage.facts for access in accesses]
+        watching = [i for i, facts in enumerate(noted) if facts.windows or facts.hooked or accesses[i].has_exposed_view]
         self.relatives = [*self.merged, *((i, j) for i in watching for j in self.moving if i != j)]
         """Pairs of inputs for which it matters whether they are views of one tensor."""
         self._last: tuple[Reaches | None, list[int], bool] = None, [], True
@@ -212,6 +215,8 @@ class OverlapGuard:
         views = tuple(index for index in self._moving(parts) if _is_view_with_history(parts[index]))
         can_take = has_no_tracers()
         for index in views:
+            if not tensors.base_of(parts[index]).requires_grad:
+                raise CaptureError(_FROZEN_BASE)
             has_hooks = bool(tensors.hooks_of(parts[index])[0])
             if is_hooked_view(parts[index]) or (has_hooks and not can_take):
                 raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
@@ -221,7 +226,7 @@ class OverlapGuard:
 
     def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """With copies of those whose version moves, so that a backward pass can save them."""
-        copies = {index: _copy(parts[index]) for index in self._moving(parts)}
+        copies = {index: _copy(parts[index]) for index in self._moving(parts) if not tensors.is_spoilt(parts[index])}
         return [copies.get(index, tensor) for index, tensor in enumerate(parts)]
 
     def check_inference(self, parts: Sequence[torch.Tensor]) -> None:

@@ -8,10 +8,10 @@ import torch
 
 from torchpure._torch import pytree, tensors
 from torchpure._torch.dispatch import has_no_tracers
-from torchpure._torch.tensors import has_history
 from torchpure.ir.graph import map_nest
 from torchpure.live.recorder import LiveRecorder
 from torchpure.tracing.facades import with_own_class
+from torchpure.tracing.recording import is_root
 from torchpure.tracing.refits import with_refits
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.structure import Constant, Flattener, Root, Structure
@@ -30,7 +30,7 @@ def flatten_result(
             return Constant(name, recorder.twins.originals.get(id(value), value))
         twin = recorder.swap(value)
         structure = take_apart(twin, name, flatten)
-        if roots is not None and has_history(twin):
+        if roots is not None and is_root(recorder, twin):
             roots.extend([] if any(twin is root for root in roots) else [twin])
             structure = Root(next(index for index, root in enumerate(roots) if root is twin), structure)
         return with_own_class(value, structure, name, flatten)

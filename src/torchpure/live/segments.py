@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from torchpure._torch.dispatch import is_under_transform, no_function_modes
+from torchpure._torch.tensors import is_spoilt
 from torchpure.boundary.overlap import OverlapGuard, from_bases
 from torchpure.boundary.strides import batches_first
 from torchpure.errors import CaptureError
 from torchpure.ir.interpreter import as_function
+from torchpure.ops.gradient_rules import cut_off
 from torchpure.passes.pipeline import Passes
 from torchpure.passes.saving import gather_saving_blocks
 from torchpure.purify.epilogue import finish
@@ -38,6 +40,8 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     around = overlap.surroundings(parts) + from_bases(parts, views)
     around += trace.numbers
     inputs = overlap.protected(parts) if differentiable else parts
+    if differentiable and trace.has_restricted_views:  # The graph itself rejects each use of a spoilt view's history.
+        inputs = [cut_off(part).clone() if is_spoilt(part) else part for part in inputs]
     inputs = batches_first(inputs, trace.inputs) if transformed else inputs
     graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
     outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)

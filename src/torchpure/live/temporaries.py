@@ -14,6 +14,7 @@ import torch
 
 from torchpure.ir.graph import map_variables
 from torchpure.ops.gradient_rules import expire
+from torchpure.tracing.aliases import restrict
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.trace import Handle, Storage
 
@@ -145,6 +146,8 @@ class Temporaries:
             family.versioned &= handle.family.versioned
             new = Handle(handle.layout, start // handle.layout.dtype.itemsize, parent.storage, family)
             new.parent, new.view, new.tangled = parent, call, handle.tangled
+            if handle.restricted:
+                restrict(self.recorder, new)
             noted.windows += [new] if call.op is aten.as_strided.default else []
             if handle in handle.storage.facts.reshaped:
                 noted.reshaped[new] = handle.storage.facts.reshaped[handle]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchpure._torch.dispatch import transforms_are_active, vmap_randomness
-from torchpure._torch.tensors import base_of, whole_batch
+from torchpure._torch.tensors import base_of, restore_version, version_of, whole_batch
 from torchpure.layout.layout import Layout
 
 aten = torch.ops.aten
@@ -33,10 +33,24 @@ def expire(tensors: Sequence[Tensor]) -> None:
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
 
 
+def shift_versions(tensors: Sequence[Tensor], steps: int) -> None:
+    """A view that is taken between two opposite shifts seems to be older than a write."""
+    for tensor in () if transforms_are_active() else tensors:
+        if (version := version_of(tensor)) is not None:
+            restore_version(tensor, version + steps)
+
+
 def without_gradient(tensor: Tensor) -> Tensor:
     """As under `no_grad`. Unlike `detach`, that lets forward-mode tangents through."""
     with torch.no_grad():
         return with_own_version(tensor)
+
+
+def cut_off(tensor: Tensor) -> Tensor:
+    """As a view that is taken under `no_grad`: it requires a gradient if its base does, and passes none on."""
+    with torch.no_grad():
+        view = tensor.view_as(tensor)
+    return with_own_version(view)
 
 
 class _Graft(torch.autograd.Function):
@@ -115,6 +129,12 @@ def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> T
     return result
 
 
+def parts_of_empty(tensor: Tensor) -> Tensor:
+    """`view_as_real` rejects most strides of an empty gradient, and a slice's derivative makes a new one."""
+    parts: Tensor = aten.slice.Tensor(torch.view_as_real(tensor), -1, 0, 2)
+    return parts
+
+
 def overwrite(new: Tensor, old: Tensor) -> Tensor:
     """The new value, contiguous, and a gradient of zero for the old one, as `copy_` gives."""
     return torch.where(torch.ones((), dtype=torch.bool, device=new.device), new, old).contiguous()
@@ -169,9 +189,9 @@ def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
 
-def reject_history(message: str, operand: Tensor) -> None:
+def reject_history(kind: type[Exception], message: str, operand: Tensor) -> None:
     if operand.requires_grad:
-        raise RuntimeError(message)
+        raise kind(message)
 
 
 def collect_for(tensor: Tensor, leaf: Tensor) -> None:

@@ -34,8 +34,9 @@ class Shell(torch.Tensor):
             layout.marked(shell)
         return shell
 
-    def take_layout(self, layout: Layout, offset: Size) -> None:
-        with no_function_modes(), torch.inference_mode(self.is_inference()):
+    def take_layout(self, layout: Layout, offset: Size, like: torch.Tensor | None = None) -> None:
+        """It becomes an inference tensor if `like` is one."""
+        with no_function_modes(), torch.inference_mode((self if like is None else like).is_inference()):
             shell = Shell.make(layout, offset)
             with no_dispatch():
                 tensors.set_data(self, shell)

@@ -17,6 +17,8 @@ from torchpure.purify.outputs import Outputs, WriteBack
 from torchpure.tracing.trace import Handle, Storage
 
 aten = torch.ops.aten
+FAR = 1 << 20
+"""More versions than a caller's later writes are likely to add."""
 
 
 @dataclass(eq=False)
@@ -104,22 +106,30 @@ class _Epilogue:
         leaves = self.lowering.leaves
         natural &= not leaves or handle in leaves or handle.family_base not in leaves  # Else it would be the leaf.
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
-            rule, noted = self.lowering.history_rule(handle), storage.facts
-            if (
-                rule is gradient_rules.graft
-                and not (noted.windows or noted.hooked)
-                and (base := handle.family_base) is not handle
-            ):
-                self.result(base)  # A later write through one of its views must reach the history of the others.
-                return self._replay_into(self.returned, handle)
-            value = self.replay(handle)
-            if rule is not None:
-                if handle in self.lowering.leaves and handle.family is not storage.origin.family:
-                    return self._as_leaf(handle, value)
-                return self.step(rule, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
-            return value
+            return self._from_base(handle)
         self.replayed[handle] = self._fresh(handle)
         return self.replayed[handle]
+
+    def _regraded_base(self, view: Handle) -> Handle | None:
+        """The tensor that a view must be taken of, if that one has another history than its memory's first tensor."""
+        base, noted = view.family_base, view.storage.facts
+        while base.parent is not None and base.family.tangents is not base.family:
+            base = base.parent.family_base
+        is_plain = base.family is not view.family or not (noted.windows or noted.hooked)
+        regraded = base is not view and is_plain and self.lowering.history_rule(base) is gradient_rules.graft
+        return base if regraded else None
+
+    def _from_base(self, handle: Handle) -> Value:
+        rule = self.lowering.history_rule(handle)
+        if (base := self._regraded_base(handle)) is not None:
+            self.result(base)  # A later write through one of its views must reach the history of the others.
+            return self._replay_into(self.returned, handle)
+        value = self.replay(handle)
+        if rule is not None:
+            if handle in self.lowering.leaves and handle.family is not handle.storage.origin.family:
+                return self._as_leaf(handle, value)
+            return self.step(rule, value, self.value_of(handle), like=handle)  # type: ignore[no-any-return]
+        return value
 
     def _fresh(self, handle: Handle) -> Value:
         value = self.laid_out(self.value_of(handle), handle)
@@ -157,11 +167,13 @@ class _Epilogue:
                     handover.window,
                     (source, step.layout.shape, step.layout.strides, step.offset - parent.offset),
                 )
+            elif op is aten.view_as_real.default and step.layout.empty:
+                op = gradient_rules.parts_of_empty
             elif op is aten._unsafe_view.default:
                 op = aten.view.default
             elif op is aten.detach.default and not step.family.versioned:
                 op = handover.data_of
-            if step.family is not parent.family and not step.family.detached and self.lowering.gradients:
+            if step.family not in (parent.family, step.family.tangents) and self.lowering.gradients:
                 op, args = handover.untracked, (op, *args)
             bind(call.result, self.step(op, *args, like=call.result, **call.kwargs), known)
         return known[handle]
@@ -201,6 +213,17 @@ class _Epilogue:
             self.step(_write_with_history, target, value)
         else:
             self.step(aten.copy_.default, target, value)
+
+    def take_spoilt_views(self, results: list[Handle]) -> None:
+        """Whether an input shares its version counter with a written one shows only at the call."""
+        for view in results:
+            if view not in self.replayed and (written := self.lowering.spoiling(view)):
+                bases = [self.replay(storage.origin) for storage in written]
+                if view.storage in written and (base := self._regraded_base(view)) is not None:
+                    bases.append(self.result(base))
+                self.step(gradient_rules.shift_versions, bases, FAR)
+                self.returned[view] = self._from_base(view)
+                self.step(gradient_rules.shift_versions, bases, -FAR)
 
     def change_metadata(self) -> None:
         """Within each input's own memory. It moves the version, so views are taken afterwards, of a view."""
@@ -276,7 +299,9 @@ class _Epilogue:
         for handle, leaf in self.lowering.flagged.items():
             self.step(gradient_rules.collect_for, self.replayed[handle], self.receive(self.outputs.add(leaf)))
         self.change_metadata()
-        self.move_inputs([item for item in results if isinstance(item, Handle)])
+        handles = [item for item in results if isinstance(item, Handle)]
+        self.take_spoilt_views(handles)
+        self.move_inputs(handles)
         returned = [
             self.result(item) if isinstance(item, Handle) else self.receive(position)
             for item, position in zip(results, self.result_outputs)

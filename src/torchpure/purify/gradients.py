@@ -20,9 +20,10 @@ from torchpure.purify.hooks import lower_hook
 from torchpure.purify.log import Log
 from torchpure.purify.lowering import Lowering
 from torchpure.purify.memory import Memory
+from torchpure.purify.restrictions import SPOILT_BY_OTHER, Offence, Restrictions
 from torchpure.purify.saved import Saved
 from torchpure.purify.sharing import Access
-from torchpure.tracing.trace import Call, Family, Handle, Storage, Trace, is_differentiable
+from torchpure.tracing.trace import DETACHING, Call, Family, Handle, Storage, Trace, is_differentiable
 
 aten = torch.ops.aten
 
@@ -47,8 +48,9 @@ class GradientLowering(Lowering):
         self.tangents = True
         """Whether forward mode sees the present call."""
         self.saved = Saved(self)
-        self.before_leaf: set[Handle] = set()
-        """Relatives of an input from before it came to require a gradient. Theirs does not reach it."""
+        self.restrictions = Restrictions(trace)
+        self.before_leaf: dict[Handle, bool] = {}
+        """Relatives of an input from before it came to require a gradient, and whether they seem to require one too."""
 
     def for_body(self) -> Self:
         inner = super().for_body()
@@ -60,11 +62,23 @@ class GradientLowering(Lowering):
         self.saved.catch_up()
 
     def lower(self, call: Call) -> None:
-        self.tangents = call.tangents
+        self.tangents, self.builder.origin = call.tangents, call.origin
+        for offence in self.restrictions.offences.get(call, ()):
+            self.reject(offence)
         super().lower(self.edges.with_targets_on_base(call) if call.written and call.tracked else call)
         self.tangents = True
         self.edges.note(call)
         self.saved.after(call)
+
+    def reject(self, offence: Offence) -> None:
+        kind = CaptureError if offence.message is SPOILT_BY_OTHER else RuntimeError
+        for value in map(self.read, offence.operands):
+            if value.differentiable:
+                args = kind, located(offence.message, self.builder.origin), value
+                self.builder.append(gradient_rules.reject_history, args, {}, None, effect=True)
+
+    def spoiling(self, view: Handle) -> list[Storage]:
+        return self.restrictions.written_since(view, len(self.trace.nodes))
 
     def tells_views_apart(self, handle: Handle) -> bool:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
@@ -146,7 +160,8 @@ class GradientLowering(Lowering):
                 return self.edges.read(memory, handle)
             return memory.read(memory.logs[handle.family], handle)
         if (log := memory.logs.get(handle.family.tangents)) is not None:
-            return self.without_gradient(memory.read(log, handle))
+            seems = self.before_leaf.get(handle, handle.restricted)
+            return (self.cut_off if seems else self.without_gradient)(memory.read(log, handle))
         return self.detach(memory.read(first, handle))
 
     def read_window(self, handle: Handle) -> Value:
@@ -187,6 +202,9 @@ class GradientLowering(Lowering):
         # The result stays marked as differentiable, since forward-mode tangents still flow through it.
         return self.rule(gradient_rules.without_gradient, value) if value.differentiable else value
 
+    def cut_off(self, value: Value) -> Value:
+        return self.rule(gradient_rules.cut_off, value) if value.differentiable else value
+
     def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
         value = self.builder.packed(value) if value.layout.overlaps_itself else value  # A tangent is copied into it.
         return self.rule(gradient_rules.graft, value, carrier, own_tangent)
@@ -197,9 +215,11 @@ class GradientLowering(Lowering):
 
     def operand(self, call: Call, handle: Handle) -> Value:
         value = self.read(handle)
-        if not call.tracked:
-            return self.without_gradient(value) if call.tangents else self.detach(value)
         is_view = bool(call.results) and call.results[0].view is call
+        if not call.tracked:
+            if is_view and call.results[0].restricted:
+                return self.cut_off(value)
+            return self.without_gradient(value) if call.tangents else self.detach(value)
         return value if is_view or handle in call.written else self.saved.operand(handle, value)
 
     def overwritten(self, call: Call, handle: Handle, value: Value) -> Value:
@@ -228,7 +248,7 @@ class GradientLowering(Lowering):
     def lower_view(self, call: Call) -> None:
         parent = call.args[0]
         if parent in self.before_leaf:
-            self.before_leaf.update(call.results)
+            self.before_leaf.update(dict.fromkeys(call.results, self.before_leaf[parent] and call.op not in DETACHING))
         if parent.storage not in self.memories and call.op is aten.view.dtype:
             self.values[call.result] = self.detach(self.values[parent])
             if call.result.layout.dtype != parent.layout.dtype:
@@ -277,7 +297,8 @@ class GradientLowering(Lowering):
             return gradient_rules.require_gradients
         made = (view for call in self.trace.nodes[: self.position] for view in call.results)
         others = (*made, *self.memories[handle.storage].members)
-        self.before_leaf.update(other for other in others if other.family is handle.family and other is not handle)
+        relatives = (other for other in others if other.family is handle.family and other is not handle)
+        self.before_leaf.update(dict.fromkeys(relatives, handle.storage.facts.made_leaves[handle]))
         is_own = value is self.values[handle] and handle.storage.place not in self.moving
         return gradient_rules.require_gradients if is_own else gradient_rules.as_leaves
 
@@ -305,7 +326,7 @@ class GradientLowering(Lowering):
 
     def history_rule(self, handle: Handle) -> Any:
         if handle in self.before_leaf and handle.parent is not None:
-            return lambda view, _: view.detach()
+            return lambda view, _: gradient_rules.cut_off(view) if self.before_leaf[handle] else view.detach()
         if self.edges.is_diverted(handle):
             return gradient_rules.as_hooked_view
         memory = self.memories.get(handle.storage)

@@ -209,6 +209,10 @@ class Lowering:
     def stale_views(self) -> set[Handle]:
         return set()
 
+    def spoiling(self, view: Handle) -> list[Storage]:
+        """The memories whose later writes leave a result with a history that autograd refuses."""
+        return []
+
     def history_rule(self, handle: Handle) -> Any:
         """What gives a result its history, if taking its views of its base again would lose part of that."""
 

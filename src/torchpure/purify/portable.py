@@ -7,11 +7,14 @@ from typing import Any, Self
 
 import torch
 
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, variables_in
+from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.on_copies import call_on_copies
 from torchpure.purify.gradients import GradientLowering
 from torchpure.purify.lowering import Lowering
+from torchpure.purify.restrictions import SPOILT_BY_OTHER, Offence
 from torchpure.purify.sharing import Access
 from torchpure.tracing.trace import Call, Handle, Storage, Trace, is_differentiable
 
@@ -51,6 +54,14 @@ class PortableLowering(GradientLowering):
 
     def without_gradient(self, value: Value) -> Value:
         return self.detach(value)
+
+    def cut_off(self, value: Value) -> Value:
+        return self.detach(value)
+
+    def reject(self, offence: Offence) -> None:
+        if offence.message is SPOILT_BY_OTHER and self.trace.grad_enabled and offence.operands[0].family.requires_grad:
+            raise CaptureError(located(offence.message, self.builder.origin))
+        self.doubtful += [value for value in map(self.read, offence.operands) if value.differentiable]
 
     def graft(self, value: Value, carrier: Value, own_tangent: bool) -> Value:
         self.doubtful.append(carrier)

@@ -12,6 +12,7 @@ from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window, may_overlap
 from torchpure.ops import gradient_rules
 from torchpure.purify.memory import holds
+from torchpure.purify.restrictions import Restrictions
 from torchpure.tracing.trace import Handle, Storage, Trace
 
 MOST_WINDOWS = 8
@@ -26,6 +27,8 @@ class Access:
     last_read: int = -1
     reaches_backward: bool = False
     """Whether it is written through `.data`, so that a backward pass would use the new values."""
+    has_exposed_view: bool = False
+    """Whether a write to another input on its storage would spoil a view that is used afterwards."""
     outside: set[Handle] = field(default_factory=set)
     """Windows that leave the input's own elements."""
     around: Handle | None = None
@@ -64,6 +67,9 @@ def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
     for access in accesses.values():
         if access.handle.storage.facts.windows:
             _find_surroundings(access)
+    if any(access.moves_version for access in accesses.values()):
+        for storage in Restrictions(trace).exposed:
+            accesses[storage].has_exposed_view = True
     if any(access.first_write >= 0 for access in accesses.values()):
         _find_reads(trace, accesses, read_at_end)
         if not trace.spent and any(handle.family.requires_grad for handle in trace.inputs):

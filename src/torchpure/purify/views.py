@@ -59,6 +59,8 @@ def _reinterpret(builder: Builder, op: OpOverload, value: Value, args: Sequence[
     # Regrouping bytes needs adjacent, aligned elements. Even a value that is no view can have an offset.
     if layout.has_sign or regroups:
         value = builder.packed(value)
+    if op is aten.view_as_complex.default and value.differentiable:
+        value = builder.call(aten.cat.default, [value], -1)  # As below, for the second derivative.
     result: Value = builder.call(op, value, *args)
     if op is aten.view_as_real.default and result.differentiable:
         # Its derivative rejects some offsets and strides of a gradient, and that of a slice makes a new one.

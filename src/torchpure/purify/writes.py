@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchpure._torch.dispatch import undisturbed, vmap_randomness
-from torchpure._torch.symbols import Size
+from torchpure._torch.symbols import Size, key_of
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, items_in, map_variables, variables_in
 from torchpure.ir.origin import located
@@ -82,7 +82,9 @@ def _reject_histories(lowering: Lowering, call: Call, facts: Facts) -> None:
     for handle in call.operands:
         value = lowering.read(handle)
         if value.differentiable and (message := error_for_history(facts, call.args, call.kwargs, handle)):
-            lowering.builder.append(gradient_rules.reject_history, (message, value), {}, None, effect=True)
+            lowering.builder.append(
+                gradient_rules.reject_history, (RuntimeError, message, value), {}, None, effect=True
+            )
 
 
 def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
@@ -195,6 +197,10 @@ def lower_on_copies(lowering: Lowering, call: Call) -> None:
     if items_in([call.args, list(call.kwargs.values())], (torch.SymFloat, torch.SymBool, torch.ScriptObject)):
         cause = f"{call.op} depends on memory layout here, and takes an argument that cannot be saved with it."
         raise CaptureError(f"{located(cause, call.origin)}\nCall it on contiguous tensors that share no memory.")
+    for pair in _neighbours(lowering, call) if facts.builtin else ():
+        if len({(h.storage.place, key_of(h.storage.capacity)) for h in pair}) > 1 and all(h.layout.dense for h in pair):
+            cause = f"The target of {call.op} overlaps an operand in another storage, so its result is not defined."
+            raise CaptureError(f"{located(cause, call.origin)}\nClone the operand.")
     places = _scratch_places(lowering, list(dict.fromkeys(call.operands)))
     names = facts.written_in(call.args, call.kwargs)
     recipe, numbers = on_copies.describe_call(call.op, facts.named(call.args, call.kwargs), names, places)

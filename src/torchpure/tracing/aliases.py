@@ -8,12 +8,13 @@ import torch
 
 from torchpure._torch.symbols import Size, guarded, simplified, surely
 from torchpure._torch.tensors import is_inference, storage_identity
-from torchpure.ir.graph import map_nest
+from torchpure.ir.graph import map_nest, variables_in
 from torchpure.layout.layout import Layout
+from torchpure.ops import exceptions
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.results import Result
 from torchpure.ops.twins import with_same_arguments
-from torchpure.tracing.trace import Call, Handle
+from torchpure.tracing.trace import DETACHING, Call, Handle
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -27,11 +28,19 @@ _TANGLING = (aten.expand.default, aten.unfold.default)
 
 def record_view(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     handles = view_handles(recorder, facts, args, kwargs)
-    # A view is an inference tensor exactly if its base is one, whatever the mode.
-    if torch.is_inference_mode_enabled() != tensor.is_inference():
+    if facts.op not in DETACHING and facts.name not in exceptions.HIDDEN_VIEWS:
+        if type(handles) is not Handle or not handles.view.tracked:  # type: ignore[union-attr]
+            for handle in variables_in([handles]):
+                restrict(recorder, handle)
+    # A view of the same dtype is an inference tensor exactly if its base is one, whatever the mode.
+    if torch.is_inference_mode_enabled() != tensor.is_inference() and facts.op is not aten.view.dtype:
         with torch.inference_mode(tensor.is_inference()):
             return map_nest(handles, Handle, recorder.standin_for)
     return map_nest(handles, Handle, recorder.standin_for)
+
+
+def restrict(recorder: Recorder, view: Handle) -> None:
+    view.restricted = view.storage.noting().restricted = recorder.trace.has_restricted_views = True
 
 
 def view_handles(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -42,8 +51,6 @@ def view_handles(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, 
     inference = recorder.trace.shapes.infer(facts, args, kwargs)
     call = recorder.add(facts.op, args, kwargs)
     call.result = map_nest(inference.result, Result, lambda result: _child(call, parent, result))
-    if (not isinstance(call.result, Handle) and facts.op not in UNSAFE_SPLITS) or not torch.is_grad_enabled():
-        parent.storage.noting().restricted = True
     return call.result
 
 
@@ -63,6 +70,8 @@ def _child(call: Call, parent: Handle, result: Result) -> Handle:
 def _derived(call: Call, parent: Handle, layout: Layout, offset: Size) -> Handle:
     handle = Handle(layout, offset, parent.storage, parent.family.for_view(call.op, call.tracked))
     handle.parent, handle.view = parent, call
+    if parent.restricted:
+        handle.restricted = call.op not in DETACHING and facts_of(call.op).name not in exceptions.HIDDEN_VIEWS
     handle.tangled = parent.tangled or call.op in _TANGLING
     return handle
 
@@ -79,17 +88,19 @@ def _strided(recorder: Recorder, parent: Handle, shape: Any, strides: Any, offse
         raise RuntimeError(f"as_strided: negative sizes, strides and offsets are invalid: {shape}, {strides}, {offset}")
     if offset is not None:
         parent.storage.noting().offset_matters = True
-    handle = window(
-        recorder, parent, parent.layout.reshaped(shape, strides), parent.offset if offset is None else offset
-    )
-    needed = (handle.offset + handle.layout.span) * handle.layout.dtype.itemsize
+    layout, offset = parent.layout.reshaped(shape, strides), simplified(parent.offset if offset is None else offset)
+    needed = (offset + layout.span) * layout.dtype.itemsize
     holds = surely if parent.storage.space is not None else guarded  # Each call checks an input's storage.
-    if not handle.layout.empty and holds(needed > capacity_of(parent)):
+    if not layout.empty and holds(needed > capacity_of(parent)):
+        others = (given.storage for given in recorder.trace.inputs if given.storage is not parent.storage)
+        if any(other.place == parent.storage.place and other.facts.grown_from is not None for other in others):
+            cause = "`as_strided` reaches memory that `resize_` of another input has added."
+            raise recorder.refusal(cause, "Take the window of the tensor that was resized.")
         raise RuntimeError(
-            f"setStorage: sizes {list(shape)}, strides {list(strides)} and storage offset {handle.offset}, requiring "
+            f"setStorage: sizes {list(shape)}, strides {list(strides)} and storage offset {offset}, requiring "
             f"a storage size of {needed}, are out of bounds for storage of size {capacity_of(parent)}"
         )
-    return handle
+    return window(recorder, parent, layout, offset)
 
 
 def window(recorder: Recorder, parent: Handle, layout: Layout, offset: Size) -> Handle:
@@ -98,9 +109,7 @@ def window(recorder: Recorder, parent: Handle, layout: Layout, offset: Size) -> 
     call = recorder.add(aten.as_strided.default, (parent, layout.shape, layout.strides, offset), {})
     handle = call.result = _derived(call, parent, layout, simplified(offset))
     handle.tangled = layout.overlaps_itself
-    noted = parent.storage.noting()
-    noted.windows.append(handle)
-    noted.restricted |= not torch.is_grad_enabled()
+    parent.storage.noting().windows.append(handle)
     return handle
 
 
@@ -171,7 +180,8 @@ def note_reshaped(recorder: Recorder, new: Handle, requires_grad: bool = False) 
     noted, new.view.tracked = new.storage.noting(), True
     noted.reshaped[new] = with_same_arguments(new.view.op, f"{facts_of(new.view.op).name}_")
     if family.versioned:
-        noted.last_write = noted.last_version_move = len(recorder.trace.nodes) - 1
+        noted.last_write = len(recorder.trace.nodes) - 1
+        noted.version_moves.append(noted.last_write)
 
 
 def _resize(recorder: Recorder, handle: Handle, shape: Any, memory_format: torch.memory_format | None) -> Handle:

@@ -134,7 +134,7 @@ def _attach(
             # It shares an argument's memory, and must not share that argument's history.
             with torch.inference_mode(output.is_inference()):
                 outputs[index] = recorder.standin_for(handle := aliases.detached(recorder, handle))
-            handle.storage.noting().restricted = True
+            aliases.restrict(recorder, handle)
         handle.family.requires_grad |= requires_grad
         positions.append(len(targets))
         targets.append(handle)

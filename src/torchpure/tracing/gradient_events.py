@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch import tensors
+from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import Hook
@@ -62,6 +63,12 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
     before = tensor.requires_grad
     if wanted and before:
         return
+    if wanted and _has_older_views(recorder, tensor):
+        cause = "The program makes a tensor require a gradient, and still holds a view that it took before."
+        refusal = recorder.refusal(cause, "Call requires_grad_() first, or on the result of detach().")
+        if id(tensor) not in recorder.twins.originals:
+            raise refusal
+        recorder.unwritable[recorder.handle_of(tensor).storage.place] = refusal
     if recorder.live and wanted != before and id(tensor) in recorder.twins.originals:
         recorder.without_trace(torch.Tensor.requires_grad_, (tensor, wanted), {}, "", "")
         tensor.requires_grad = wanted
@@ -82,7 +89,19 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
         is_input = handle is handle.storage.origin and handle.storage.space is not None
         leaf = tensor.handle = handle if is_input else aliases.detached(recorder, handle)
         leaf.family.leaf = leaf.family.requires_grad = recorder.trace.makes_leaves = True
+        leaf.storage.noting().made_leaves[leaf] = not _is_input_view(recorder, leaf)
         regrade(recorder, gradient_rules.require_gradients if is_input else gradient_rules.as_leaves, [leaf])
+
+
+def _has_older_views(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """They would seem to require a gradient too, and get one only after a write."""
+    if not (isinstance(tensor, StandIn) and is_held(tensor) and tensors.unviewed(tensor) is tensor):
+        return False
+    handle = recorder.handle_of(tensor)
+    is_viewed = tensor.computed is not None or any(
+        view.parent is handle for call in recorder.trace.nodes for view in call.results if isinstance(view, Handle)
+    )
+    return is_viewed and handle.family.frozen is None
 
 
 def _has_other_windows(recorder: Recorder, tensor: torch.Tensor) -> bool:
@@ -120,6 +139,7 @@ def set_data(recorder: Recorder, tensor: StandIn, data: StandIn) -> None:
     new = aliases.detached(recorder, recorder.handle_of(data))
     new.family.requires_grad, new.family.leaf = old.family.requires_grad, old.family.leaf
     recorder.rebind(tensor, new)
+    tensor.take_layout(new.layout, new.offset, like=data)
     recorder.trace.successors[old] = new
     if new.layout.has_shape_of(old.layout) and new.layout.dtype == old.layout.dtype:
         regrade(recorder, gradient_rules.with_gradients_of, [new], [old])

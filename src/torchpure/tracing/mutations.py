@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _ONE_BY_ONE = {aten._foreach_copy_.default: aten.copy_.default, aten._foreach_zero_.default: aten.zero_.default}
 _FOLDS = (aten.view.default, aten._reshape_alias.default)
+_PRODUCTS = (aten.mm.out, aten.mv.out, aten.bmm.out)
 
 
 def record(
@@ -40,7 +41,7 @@ def record(
         return recorder.redispatch(recorder.decompositions[facts.op], *args, **kwargs)
     if facts.foreach and not facts.outs and _must_unroll(facts, given, named, operands):
         return _unroll(recorder, facts, args, kwargs)
-    if facts.op is aten.copy_.default and _is_reshaped_target(*given[:2]):
+    if facts.op is aten.copy_.default and _is_reshaped_target(recorder, *given[:2]):
         return args[0]
     names = facts.written_in(given, named)
     tensors = items_in([facts.argument(name, args, kwargs) for name in names], torch.Tensor)
@@ -86,7 +87,7 @@ def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: boo
     if versioned and not _is_unsafe_piece(handle):
         noted.last_write = position
         if handle.family.versioned:
-            noted.last_version_move = position
+            noted.version_moves.append(position)
         elif noted.recomputed:
             recorder.trace.lost_gradient = "it writes through `.data` what a checkpoint has read, and will read again"
     noted.tracked_write |= tracked and handle.family is handle.storage.origin.family
@@ -102,10 +103,13 @@ def _is_unsafe_piece(handle: Handle) -> bool:
     return False
 
 
-def _is_reshaped_target(target: Handle, source: Any) -> bool:
+def _is_reshaped_target(recorder: Recorder, target: Handle, source: Any) -> bool:
     """`matmul(out=)` writes a folded view of its out, then copies that back unless C++ can see that they alias."""
     folded = isinstance(source, Handle) and len(source.layout.shape) < len(target.layout.shape)
-    return folded and source.parent is target and source.view.op in _FOLDS
+    if not (folded and source.parent is target and source.view.op in _FOLDS):
+        return False
+    last = recorder.trace.nodes[-1]
+    return last.op in _PRODUCTS and source in last.written
 
 
 def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> None:
@@ -115,7 +119,13 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
             "The program writes a tensor that it made from a NumPy array or a buffer, and a graph cannot write that.",
             "Clone the tensor first, or make it outside the function and pass it in.",
         )
+    if recorder.unwritable and handle.storage.space is not None and handle.storage.place in recorder.unwritable:
+        raise recorder.unwritable[handle.storage.place]
     if requires_grad and family.leaf:
+        relatives = (given.storage for given in recorder.trace.inputs if given.family is family)
+        if not noted.made_leaves and any(storage.facts.made_leaves for storage in relatives):
+            cause = "The program makes an input require a gradient, which is a view, and then writes its relative."
+            raise recorder.refusal(cause, "Call requires_grad_() outside, or write under no_grad.")
         what = "a leaf" if handle.parent is None else "a view of a leaf"
         raise RuntimeError(f"{what} Variable that requires grad is being used in an in-place operation.")
     if handle.storage.origin.family.leaf and autocast_keeps_casts():

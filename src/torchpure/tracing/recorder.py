@@ -89,6 +89,8 @@ class Recorder(DispatchMode):
         self.backward_code = BackwardCode(self)
         self.borrowed: dict[Storage, tuple[torch.Tensor, torch.Tensor]] = {}
         """For a constant that was made from a NumPy array: the array's memory, and what that held."""
+        self.unwritable: dict[Hashable, CaptureError] = {}
+        """By the place of an input's memory: the error for a write that would give its older views a history."""
         self.has_signs = False
         """Whether some stand-in has a conjugate or negative bit."""
         self.became_views: set[int] = set()

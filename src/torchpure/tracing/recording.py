@@ -220,7 +220,7 @@ class Run:
             if position is not None and (not isinstance(twin, StandIn) or has_own_class(value)):
                 return Known(position)
             structure = take_apart(twin, name, flatten)
-            if self.recorder.made is not None and position is None and tensors.has_history(twin):
+            if self.recorder.made is not None and position is None and is_root(self.recorder, twin):
                 structure = Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
             return with_own_class(value, structure, name, flatten)
         if id(value) in self._holders:
@@ -271,6 +271,14 @@ class Run:
                 raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Do that outside.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
+
+
+def is_root(recorder: Recorder, result: torch.Tensor) -> bool:
+    """Whether a recorded backward pass may start from it."""
+    if tensors.is_spoilt(result):
+        cause = "The program returns a piece of a tensor that it has written since, and autograd refuses such a view."
+        recorder.note_gap(cause, "Take the piece after the write, or detach it.")
+    return tensors.has_history(result)
 
 
 def moved(first: Handle, last: Handle) -> bool:

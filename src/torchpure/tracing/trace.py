@@ -18,7 +18,7 @@ from torchpure.ops.exceptions import HIDDEN_VIEWS
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 
-_DETACHING = (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
+DETACHING = (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
 
 
 class Family:
@@ -38,7 +38,7 @@ class Family:
         """The handle that `requires_grad_(False)` replaced."""
 
     def for_view(self, op: Any, tracked: bool) -> Family:
-        if op in _DETACHING:
+        if op in DETACHING:
             return Family(False, True, self.versioned)
         if tracked:
             return self
@@ -78,8 +78,8 @@ class StorageFacts:
     first_write: int = -1
     last_write: int = -1
     """The position of the last write that would reach a tensor saved for backward."""
-    last_version_move: int = -1
-    """Likewise, if autograd would notice. It does not through `.data`."""
+    version_moves: list[int] = field(default_factory=list)
+    """The positions of the writes that autograd would notice. It does not through `.data`."""
     recomputed: bool = False
     """Whether a checkpoint reads it from outside, and so again during backward."""
     tracked_write: bool = False
@@ -100,8 +100,14 @@ class StorageFacts:
     offset_matters: bool = False
     batched: Window | None = None
     """Under `vmap`, the window of the whole batch."""
+    made_leaves: dict[Handle, bool] = field(default_factory=dict)
+    """Handles that the program makes require a gradient, each with whether autograd takes it for a base."""
     borrowed: bool = False
     """Whether the memory is a NumPy array's, which a frozen program cannot write."""
+
+    @property
+    def last_version_move(self) -> int:
+        return self.version_moves[-1] if self.version_moves else -1
 
     @property
     def signed_write(self) -> bool:
@@ -115,13 +121,15 @@ _UNTOUCHED = StorageFacts()
 class Handle(Value):
     """A window on a storage. It never changes: an operator such as `t_` gives its tensor a new handle."""
 
-    __slots__ = ("family", "offset", "parent", "storage", "tangled", "view")
+    __slots__ = ("family", "offset", "parent", "restricted", "storage", "tangled", "view")
 
     def __init__(self, layout: Layout, offset: Size, storage: Storage, family: Family) -> None:
         self.layout, self.offset, self.storage, self.family = layout, offset, storage, family
         self.parent: Handle | None = None
         self.view: Call | None = None
         """The call that made this handle from its parent."""
+        self.restricted = False
+        """Whether it is a view whose history autograd cannot rewrite. See `purify.restrictions`."""
         self.tangled = False
         """Whether a view on the way here, such as `expand`, shows some element twice."""
 
@@ -191,6 +199,7 @@ class Trace(Graph):
     reads_grad_mode: bool = False
     makes_leaves: bool = False
     hooks_an_input: bool = False
+    has_restricted_views: bool = False
     has_subclasses: bool = False
     desugared: bool = False
     """Whether an operator or custom Function met a wrapper. Autograd sees that call, and the graph the inner ones."""

@@ -23,6 +23,7 @@ from torchpure._torch.fakes import FakeTensor, fake_mode_is_active
 from torchpure._torch.symbols import Size, key_of
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
+from torchpure.tracing import aliases
 from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.facades import Facades
 from torchpure.tracing.standin import StandIn, computed_value
@@ -241,6 +242,9 @@ class Twins:
             base = tensors.base_of(batch)
         handle.family.leaf = tensor.requires_grad and base.is_leaf
         handle.family = self.families.setdefault(id(base), handle.family)
+        if self.recorder.live and base is not batch and tensors.is_restricted(batch):
+            aliases.restrict(self.recorder, handle)
+            storage.facts.version_moves += [-1] if tensors.is_spoilt(batch) else []
         self.recorder.trace.inputs.append(handle)
         self.real_parts.append(tensor)
         return handle

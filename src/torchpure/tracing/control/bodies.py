@@ -153,11 +153,12 @@ def record_body(
         result = Parts.of(recorder, items)
     made = storages_made_by(calls)
     own = made | {handle.storage for handle in parameters}
-    for noted, is_own in ((h.storage.noting(), h.storage in own) for call in calls for h in call.written):
+    for storage in {handle.storage for call in calls for handle in call.written}:
+        noted, is_own = storage.noting(), storage in own
         # To the rest of the trace, the write happens where the operator will stand.
         noted.first_write = min(noted.first_write, start)
         noted.last_write = -1 if is_own else min(noted.last_write, start)
-        noted.last_version_move = min(noted.last_version_move, noted.last_write)
+        noted.version_moves = [min(position, noted.last_write) for position in noted.version_moves]
     # A gradient rule counts as a write to the handles that it regrades, but changes no memory.
     writers = [call for call in calls if isinstance(call.op, OpOverload | HigherOrderOperator)]
     written = dict.fromkeys(handle for call in writers for handle in call.written if handle.storage not in made)
