@@ -170,3 +170,152 @@ def test_a_gradient_penalty_through_packed_tensors(around, subject):
         return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
     torch.testing.assert_close(gradient(SUBJECTS[subject](function, leaf()), leaf()), gradient(function, leaf()))
+
+
+def nested_checkpoints(x):
+    def outer(x):
+        return checkpoint(torch.nn.functional.dropout, x * x, use_reentrant=False).sin()
+
+    return checkpoint(outer, x, use_reentrant=False)
+
+
+def hook_on_a_later_tensor(x):
+    y = x * 2
+    y.register_hook(lambda given: given * scale)
+    scale = x.detach().cos()
+    return y * 1
+
+
+def checkpoint_with_a_rebound_closure(x):
+    for scale in (x.detach() + 1, x.detach() + 2):
+        x = checkpoint(lambda x: (x * scale).sin(), x, use_reentrant=False)  # noqa: B023
+    return x
+
+
+class SavedInnerGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        with torch.enable_grad():
+            source = x.detach().requires_grad_()
+            result = source.sin()
+        context.save_for_backward(source, result)
+        return result.detach()
+
+    @staticmethod
+    def backward(context, given):
+        source, result = context.saved_tensors
+        return torch.autograd.grad(result, source, given)[0]
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        y = x * 2
+        return y, y
+
+    @staticmethod
+    def backward(context, first, second):
+        return first * 3 + second * 5
+
+
+def scripted_product(x):
+    return (x * x).sin() * x
+
+
+SCRIPTED = torch.jit.script(scripted_product)
+
+LATE_CASES = {
+    "nested checkpoints that draw": nested_checkpoints,
+    "hook on a later tensor": hook_on_a_later_tensor,
+    "checkpoint with a rebound closure": checkpoint_with_a_rebound_closure,
+    "saved inner graph": lambda x: SavedInnerGraph.apply(x),
+    "one result twice": lambda x: torch.mul(*Twice.apply(x)),
+    "optimised TorchScript": lambda x: SCRIPTED(SCRIPTED(SCRIPTED(x))),
+}
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("name", LATE_CASES)
+def test_code_that_runs_during_backward_gives_eagers_gradient(name, subject):
+    expected = gradient(LATE_CASES[name], leaf())
+    candidate = SUBJECTS[subject](LATE_CASES[name], leaf() * 2)
+    for _ in range(2):
+        torch.testing.assert_close(gradient(candidate, leaf()), expected)
+
+
+@pytest.mark.parametrize("subject", ["capture", "functionalize"])
+def test_a_hook_that_removes_itself_runs_once_in_each_call(subject):
+    def function(x):
+        def hook(given):
+            handle.remove()
+            return given * 3
+
+        y = x * 2
+        handle = y.register_hook(hook)
+        return y * 1
+
+    candidate = SUBJECTS[subject](function, leaf())
+    for _ in range(2):
+        loss = candidate(x := leaf()).sum()
+        assert [torch.autograd.grad(loss, x, retain_graph=True)[0][0].item() for _ in range(2)] == [6, 2]
+
+
+def test_a_hook_that_changes_an_object_of_its_call_is_declined():
+    def function(x):
+        seen, y = [], x * 2
+
+        def hook(given):
+            seen.append(1)
+            return given * len(seen)
+
+        y.register_hook(hook)
+        return y * 1
+
+    with pytest.raises(torchpure.CaptureError, match=r"changes `.*seen"):
+        gradient(torchpure.capture(function, (leaf(),)), leaf())
+
+
+def test_a_reentrant_checkpoint_that_asks_for_the_gradient_mode_is_declined():
+    def function(x):
+        return checkpoint(lambda x: x * (2 + torch.is_grad_enabled()), x, use_reentrant=True)
+
+    with pytest.raises(torchpure.CaptureError, match="asks whether gradients are on"):
+        torchpure.capture(function, (leaf(),))
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_a_factor_that_its_product_overwrites_fails_as_in_eager(subject):
+    def function(x):
+        y = x * 2
+        return y.mul_(y)
+
+    for run in (function, SUBJECTS[subject](function, leaf())):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradient(run, leaf())
+
+
+LIBRARY = torch.library.Library("backward_code", "DEF")
+LIBRARY.define("scale_(Tensor(a!) target, Tensor factor) -> ()")
+LIBRARY.impl("scale_", lambda target, factor: target.add_(factor * factor) is None or None, "CompositeExplicitAutograd")
+LIBRARY.impl("scale_", lambda target, factor: None, "Meta")
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_autograd_sees_inside_an_operator_without_a_kernel_for_it(subject):
+    def function(x):
+        torch.ops.backward_code.scale_(y := x * 2, x)
+        return y
+
+    torch.testing.assert_close(gradient(SUBJECTS[subject](function, leaf()), leaf()), gradient(function, leaf()))
+
+
+def test_batched_gradients_through_a_compiled_program_name_a_remedy():
+    result = SUBJECTS["compile"](torch.sin, leaf())(x := leaf())
+    with pytest.raises(RuntimeError, match="without `compile`"):
+        torch.autograd.grad(result, x, torch.eye(3), is_grads_batched=True)
+
+
+def test_a_compiled_program_can_be_captured_again():
+    inner = SUBJECTS["compile"](torch.sin, leaf())
+    torch.testing.assert_close(gradient(torchpure.capture(lambda x: inner(x), (leaf(),)), leaf()), leaf().cos())

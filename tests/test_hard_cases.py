@@ -350,6 +350,23 @@ HARD_CASES = {
     "dropout of windows on an expansion": case(
         POOL, ["[:, ::2]"], "return F.dropout(x0.expand(2, 4, 2).unfold(0, 2, 1))"
     ),
+    "copy onto itself through a flat view": case(POOL, ["[:1]"], "x0.copy_(x0.view(-1))"),
+    "inference tensor given other data": case(
+        HISTORY, [""], "with torch.inference_mode(): y = x0 * 2", "y.data = y.data * 2", "y.requires_grad_()"
+    ),
+    "empty parts of complex numbers": case(
+        f"{COMPLEX}.requires_grad_() * 1", ["[:0]"], "t = torch.view_as_real(x0)", "return t * 1, t.permute(2, 1, 0)"
+    ),
+    "example of size 1 that the trace takes for 2": case(
+        "ramp(2, 2)", ["[1:]"], "t = torch.view_as_complex(x0 * 1)", "torch.view_as_real(t).fill_(7)", dynamic=True
+    ),
+    "returned view older than its base's flag": case(POOL, [""], "t = x0[1]", "x0.requires_grad_()", "return t, t * 2"),
+    "returned piece older than a write": case(HISTORY, [""], "t = x0.chunk(2)[0]", "x0.mul_(2)", "return t"),
+    "piece used after a write": case(HISTORY, [""], "t = x0.unbind()[0]", "x0.mul_(2)", "return t * 2"),
+    "view under no_grad, then used": case(HISTORY, [""], NO_GRAD + "t = x0[1]", "return t, t * 2"),
+    "detached inference tensor written": case(
+        POOL, [""], "with torch.inference_mode(): y = x0 * 2", "return y.detach().add_(1)"
+    ),
     "equal strides": case(POOL, [".view(-1)"], "return x0.unfold(0, 2, 1).t() * 1", dynamic=True),
 }
 
@@ -385,6 +402,9 @@ TRANSFORMED_CASES = {
     "tangent for a detached element": case(POOL, ["[1, 1]"], "t = x0.detach()", "t[...] = x0[...]", "return t[...]"),
     "write that leaves a constant gradient": case(POOL, [""], "x0.view(-1).zero_()"),
     "write through a mask": case(POOL, [""], "x0[x0 > 0] = 0"),
+    "complex number after an odd offset": case(
+        COMPLEX, [".conj().imag", "[0, 1]"], "fold(x1[...], x1)", "return x1.conj() * 1"
+    ),
     "infinity times a constant": case(POOL, [""], "return (x0.detach() / 0) * x0.new_ones(()), x0 * x0.new_ones(())"),
     "custom Function": case(POOL, [""], "return Scale.apply(x0.add_(1))"),
 }
@@ -453,6 +473,16 @@ def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
 
 
 DECLINED_CASES = {
+    "still holds a view that it took before": case(
+        POOL, [""], "t = x0[1]", "x0.requires_grad_()", NO_GRAD + "x0.add_(1)", "return t * 2"
+    ),
+    "after a write through another input": case(
+        HISTORY, ["[:2]", "[2:].data"], "t = x0.unbind()[0]", "x1.mul_(2)", "return t * 2"
+    ),
+    "overlaps an operand in another storage": case(
+        "ramp(n * m)", ["[:-1]", ".numpy()[1:]; x1 = torch.from_numpy(x1)"], "x0.add_(x1)"
+    ),
+    "`resize_` of another input has added": case(POOL, ["[1:]", ""], "x0.resize_(40)", "x1.as_strided([20], [1])"),
     "a view other memory": case(HISTORY, ["[1:]"], "x0.data = x0.data * 2", "x0.mul_(2)"),
     "is a view with a hook": case(HISTORY, ["[1:]"], "x0.mul_(2)", "hook(x0)"),
     "after a write through another one": case(HISTORY, ["[1:]", ""], "x0.mul_(2)", "hook(x1)"),
@@ -593,3 +623,14 @@ def test_a_recorded_backward_pass_declines_a_new_history_for_an_expanded_argumen
     lines = "y = gradient_of(checkpoint(block, x0, use_reentrant=False), x0, True)", "x0.t_()", "return y"
     verdict = run(case(HISTORY, ["[:1].expand(4, 3)"], *lines), "capture")
     assert verdict == Verdict("declined", "a forward and a backward graph cannot")
+
+
+def test_a_write_to_the_base_of_an_argument_that_has_become_a_leaf_is_declined():
+    sample = case(POOL, ["", "[1:]"], "x1.requires_grad_()", "x0.add_(1)")
+    assert run(sample, "capture") == Verdict("declined", "makes an input require a gradient, which")
+
+
+def test_a_write_to_a_piece_fails_in_a_call_with_more_gradients_than_the_example():
+    program = torchpure.capture(lambda x: (x * 2).unbind()[0].add_(1), (torch.ones(2, 2),))
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        program(torch.ones(2, 2, requires_grad=True))

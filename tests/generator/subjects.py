@@ -90,7 +90,7 @@ def capture(sample, views=True, state=0):
         kept.append(captured(function, args, views, shapes))
         return kept[0](*args)
 
-    verdict = of_report(_compare(sample, function, args, first), sample)
+    verdict = of_report(_compare(sample, function, args, first))
     pools, windows, _ = sample.load()
     for sizes in OTHER_SIZES if dynamic and kept else ():
         try:
@@ -99,7 +99,7 @@ def capture(sample, views=True, state=0):
             continue
         try:
             if verdict is SAME:
-                verdict = of_report(_compare(sample, function, args, partial(_guarded, kept[0])), sample)
+                verdict = of_report(_compare(sample, function, args, partial(_guarded, kept[0])))
                 verdict = (
                     Verdict("failed", f"At sizes {sizes}: {verdict.detail}") if verdict.kind == "failed" else verdict
                 )
@@ -113,7 +113,7 @@ def functionalize(sample, state=0, times=1, remove="mutations"):
     candidate = function
     for _ in range(times):
         candidate = torchpure.functionalize(candidate, remove=remove)
-    return of_report(_compare(sample, function, args, candidate), sample)
+    return of_report(_compare(sample, function, args, candidate))
 
 
 def other_sharing(sample, captured_apart):
@@ -127,7 +127,7 @@ def other_sharing(sample, captured_apart):
     except Exception:
         return capture(sample)
     try:
-        return of_report(_compare(sample, function, args, partial(_guarded, program)), sample)
+        return of_report(_compare(sample, function, args, partial(_guarded, program)))
     except Guarded as error:
         stages = program.stages.training or program.stages
         changes = stages.lowered.writes or stages.trace.rebound or stages.recording.identical
@@ -157,7 +157,7 @@ def export(sample, state=0):
             return module(*args)
 
     ignore = ("aliasing", "strides", "gradient")
-    verdict = of_report(_compare(sample, function, args, candidate, ignore, versions=False), sample)
+    verdict = of_report(_compare(sample, function, args, candidate, ignore, versions=False))
     if verdict is not SAME or not sample.features.gradients or state:
         return verdict
     if "hook(" in sample.source and _hooks_an_input(function, args):

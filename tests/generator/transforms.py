@@ -10,7 +10,7 @@ import torchpure
 from tests.conformance.judge import require_pure, tensors
 from tests.generator.names import ramp
 from tests.generator.subjects import captured
-from tests.generator.verdicts import SAME, Verdict, known_difference, refusal_in
+from tests.generator.verdicts import SAME, Verdict, refusal_in
 
 
 def _on_pools(windows, function):
@@ -96,7 +96,7 @@ def _compare(sample, eager, candidate, may_raise=False):
     except Exception as error:
         if may_raise and "second derivative" in str(error):
             return Verdict("declined", "second derivative")
-        return refusal_in(error) or known_difference(sample, None, error) or Verdict("failed", repr(error))
+        return refusal_in(error) or Verdict("failed", repr(error))
     tolerance = 1e-3 if sample.rounds else 1e-5
     try:
         for one, other in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):

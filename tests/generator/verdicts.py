@@ -1,6 +1,5 @@
 """Sorts what a comparison found. Only `failed` is a mismatch."""
 
-import re
 from typing import NamedTuple
 
 import torchpure
@@ -46,12 +45,11 @@ REFUSALS = (
     "overlaps an operand in another storage",
     "`resize_` of another input has added",
 )
-NEGATED_COMPLEX = re.compile(r"complex64.*_neg_view", re.DOTALL)
 
 
 class Verdict(NamedTuple):
     kind: str
-    """"same", "declined", "known", "failed", or "skipped" if eager cannot run the program under a transform."""
+    """"same", "declined", "failed", or "skipped" if eager cannot run the program under a transform."""
     detail: str = ""
 
 
@@ -63,34 +61,9 @@ def refusal_in(error):
     return next((Verdict("declined", words) for words in REFUSALS if declined and words in str(error)), None)
 
 
-def known_difference(sample, eager_error, error):
-    """Those in docs/semantics.md. In each, one side raises."""
-    ours = str(error)
-    forbids_write = any(text in ours for text in ("a leaf Variable", "modified inplace", "automatic differentiation"))
-    cases = {
-        "two faults in one statement": eager_error is not None and (forbids_write or "single memory location" in ours),
-        "a view older than a reshape": "not have been used in the graph" in ours
-        and any(text in sample.source for text in ("squeeze_(", "transpose_(")),
-        "a subclass in inference mode": sample.features.subclasses and sample.features.dynamic and "Cannot set" in ours,
-        "size 1": sample.features.dynamic and isinstance(error, torchpure.GuardError) and "got 1" in ours,
-    }
-    return next((Verdict("known", name) for name, applies in cases.items() if applies), None)
-
-
-def _is_sign_of_zero(difference):
-    """Seen through an integer view, a negative zero is the lowest number."""
-    found = re.search(r"eager gives ([-+()\d.j]+), the candidate ([-+()\d.j]+)$", difference.detail)
-    return bool(found) and len({complex(text.replace("-2147483648", "0")) for text in found.groups()}) == 1
-
-
-def of_report(report, sample):
+def of_report(report):
     if report.ok:
         return SAME
-    found = refusal_in(report.candidate_error) or known_difference(sample, report.eager_error, report.candidate_error)
     only_gradients = all(item.kind == "gradient" for item in report.differences)
-    if only_gradients and "the candidate raises RuntimeError: Tensor must have a last dimension" in str(report):
-        return Verdict("known", "the parts of an empty complex tensor")
-    if NEGATED_COMPLEX.search(sample.source) and all(map(_is_sign_of_zero, report.differences)):
-        return Verdict("known", "the sign of a complex zero")
-    in_backward = [words for words in REFUSALS if only_gradients and words in str(report)]
-    return found or (Verdict("declined", in_backward[0]) if in_backward else Verdict("failed", str(report)))
+    in_backward = (Verdict("declined", words) for words in REFUSALS if only_gradients and words in str(report))
+    return refusal_in(report.candidate_error) or next(in_backward, Verdict("failed", str(report)))

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 from torchpure._torch import expressions
 from torchpure._torch.environment import GENERIC, Environment, bounds_of, kind_of_hint
-from torchpure._torch.symbols import Size, example_of, expression_of
+from torchpure._torch.symbols import Size, expression_of
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
@@ -156,7 +156,7 @@ class DynamicTracer(Tracer):
         _admit_small_sizes(tracer, recording, symbols)
         examples = environment.at({_symbol(declared): declared.example for declared in symbols.sizes.values()})
         examples |= {_symbol(declared): declared.example for declared in symbols.sizes.values()}
-        if any(example_of(declared.size) != declared.example for declared in symbols.sizes.values()):
+        if any(declared.example < GENERIC for declared in symbols.sizes.values()):
             for condition, line in expressions.assumptions(environment, set(map(str, examples))):
                 if not condition.xreplace(examples):
                     cause = f"A dynamic size is 0 or 1 in the example, where {condition} fails."
