@@ -319,3 +319,13 @@ def test_batched_gradients_through_a_compiled_program_name_a_remedy():
 def test_a_compiled_program_can_be_captured_again():
     inner = SUBJECTS["compile"](torch.sin, leaf())
     torch.testing.assert_close(gradient(torchpure.capture(lambda x: inner(x), (leaf(),)), leaf()), leaf().cos())
+
+
+def test_a_checkpoint_that_writes_state_is_not_trained_from_a_capture_without_gradients():
+    norm, x = torch.nn.BatchNorm1d(2), torch.randn(3, 2)
+    with torch.no_grad():
+        program = torchpure.capture(lambda x: checkpoint(norm, x, use_reentrant=False), (x,))
+        program(x)
+    with pytest.raises((torchpure.CaptureError, torchpure.GuardError), match="grad"):
+        program(x)
+    assert norm.num_batches_tracked == 1

@@ -363,6 +363,10 @@ HARD_CASES = {
     "returned view older than its base's flag": case(POOL, [""], "t = x0[1]", "x0.requires_grad_()", "return t, t * 2"),
     "returned piece older than a write": case(HISTORY, [""], "t = x0.chunk(2)[0]", "x0.mul_(2)", "return t"),
     "piece used after a write": case(HISTORY, [""], "t = x0.unbind()[0]", "x0.mul_(2)", "return t * 2"),
+    "window on a piece that is written": case(
+        HISTORY, ["[1:]"], "t = x0.chunk(2)[1]", "u = t.as_strided([2], [3], 2)", NO_GRAD + "t.relu_()", "return u"
+    ),
+    "view of a temporary under no_grad": case(HISTORY, [""], "y = x0 * 2", NO_GRAD + "t = y[1]", "return t"),
     "view under no_grad, then used": case(HISTORY, [""], NO_GRAD + "t = x0[1]", "return t, t * 2"),
     "detached inference tensor written": case(
         POOL, [""], "with torch.inference_mode(): y = x0 * 2", "return y.detach().add_(1)"

@@ -460,3 +460,14 @@ def test_the_first_call_of_an_observer_sizes_its_statistics():
     state = torch.empty(0), torch.empty(0), torch.ones(1), torch.zeros(1, dtype=torch.int32)
     report = torchpure.check(function, (torch.randn(3, 2), *state))
     assert report.ok, report
+
+
+def test_a_packed_sequence_runs_under_functionalize_alone():
+    layer, x = nn.GRU(3, 4), torch.randn(3, 2, 3)
+
+    def function(x):
+        return layer(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[1]
+
+    torch.testing.assert_close(torchpure.functionalize(function)(x), function(x))
+    with pytest.raises(torchpure.CaptureError, match="packed sequence"):
+        torchpure.capture(function, (x,))

@@ -456,3 +456,9 @@ def test_a_dynamic_capture_gives_back_its_symbols():
         torchpure.capture(torch.sin, (ramp(size),), dynamic_shapes=shapes)
     gc.collect()
     assert environment() is None
+
+
+@pytest.mark.parametrize("shown", [torch.sum, lambda x: x.sum().item()])
+def test_text_with_a_tensors_values_is_declined_as_a_result(shown):
+    with pytest.raises(torchpure.CaptureError, match="text with a tensor's values"):
+        torchpure.capture(lambda x: (x * 2, f"The sum is {shown(x)}"), (torch.ones(2),))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from queue import Queue
 from types import FunctionType
@@ -41,6 +41,7 @@ class Listener(Protocol):
     def saving_with(self, hooks: Any, entering: bool) -> None: ...
     def hand_over(self, work: Callable[..., Any]) -> Callable[..., Any]: ...
     def call_script(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def encode(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def refusal(self, cause: str, remedy: str) -> Exception: ...
     def use_queue(self, queue: Any) -> None: ...
     def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
@@ -58,8 +59,9 @@ _BASE: Any = torch._C.TensorBase
 _DEFAULT_SETUP = _SingleLevelFunction.setup_context
 _APPLY = vars(Function).get("apply") or vars(torch._C._FunctionBase)["apply"]
 _REDUCE: Any = torch.Tensor.__reduce_ex__
-_SAVE_INPUTS: Any = _CheckpointFrame.save_inputs
+_START_CHECKPOINT: Any = _CheckpointFrame.__init__
 _MATERIALIZE: Any = UninitializedTensorMixin.materialize
+_ENCODE = torch.nn.TransformerEncoder.forward
 _SWAP_TENSORS: Any = torch.utils.swap_tensors
 _START, _SUBMIT = threading.Thread.start, ThreadPoolExecutor.submit
 _TRACED_AS_BY_DYNAMO = (
@@ -187,6 +189,10 @@ def _unannounced(original: Any, listener: Listener, /, *args: Any, **kwargs: Any
         listener.announces_itself = before
 
 
+def _encode(listener: Listener, /, *args: Any, **kwargs: Any) -> Any:
+    return listener.encode(_ENCODE, args, kwargs)
+
+
 def _call_script(original: Any, listener: Listener, /, *args: Any, **kwargs: Any) -> Any:
     return listener.call_script(original, args, kwargs)
 
@@ -208,11 +214,10 @@ def _fresh(owner: Any, name: str) -> tuple[Any, str, Any]:
     return _redirect(owner, name, make)
 
 
-def _save_inputs(listener: Listener, frame: Any, *args: Any) -> None:
-    """A checkpoint saves its arguments where no mode sees it, and must see the versions that the program moves."""
-    cells = dict(zip(frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__))
+def _start_checkpoint(listener: Listener, frame: Any, recompute: Any, *args: Any) -> None:
+    cells = dict(zip(recompute.__code__.co_freevars, recompute.__closure__))
     listener.backward_code.note_checkpointed(cells["fn"].cell_contents)
-    _SAVE_INPUTS(frame, *listener.swap(args))
+    _START_CHECKPOINT(frame, recompute, *args)
 
 
 def _swap_tensors(listener: Listener, *pair: torch.Tensor) -> None:
@@ -314,7 +319,8 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         # A compiled function runs as plain Python, and `fullgraph=True` does not count that against it.
         _redirect(eval_frame, "_callback_from_stance", lambda *_: None),
         _redirect(eval_frame, "set_fullgraph_compiled_frame_count", lambda *_: 1),
-        _redirect(_CheckpointFrame, "save_inputs", _save_inputs),
+        _redirect(_CheckpointFrame, "__init__", _start_checkpoint),
+        _on_twins(_CheckpointFrame, "save_inputs"),
         _on_twins(import_module("torch._functorch.utils"), "unwrap_dead_wrappers"),  # An alias of `apply` calls it.
         _on_twins(import_module("torch._functorch.vmap"), "_add_batch_dim"),
         _on_twins(import_module("torch._functorch.eager_transforms"), "_wrap_for_grad"),
@@ -332,6 +338,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(torch.Tensor, "as_subclass", _as_subclass),
         _redirect(torch.Tensor, "_make_subclass", _make_subclass, staticmethod),
         _redirect(torch.Tensor, "__new__", _new, staticmethod),
+        _redirect(torch.nn.TransformerEncoder, "forward", _encode, wraps(_ENCODE)),
         _redirect(UninitializedTensorMixin, "materialize", _materialize),
         _redirect(threading.Thread, "start", _start),
         _redirect(ThreadPoolExecutor, "submit", _submit),

@@ -189,6 +189,11 @@ def require_gradients(inputs: list[Tensor]) -> list[Tensor]:
     return inputs if transforms_are_active() else [tensor.requires_grad_() for tensor in inputs]
 
 
+def needs_no_gradient(operands: list[Tensor]) -> bool:
+    """Only in a trace: lowering knows the answer."""
+    return not (torch.is_grad_enabled() and any(operand.requires_grad for operand in operands))
+
+
 def reject_history(kind: type[Exception], message: str, operand: Tensor) -> None:
     if operand.requires_grad:
         raise kind(message)

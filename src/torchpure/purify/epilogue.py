@@ -105,6 +105,7 @@ class _Epilogue:
         natural = handle.layout.dense or storage not in self.lowering.memories
         leaves = self.lowering.leaves
         natural &= not leaves or handle in leaves or handle.family_base not in leaves  # Else it would be the leaf.
+        natural &= not self.lowering.gradients or handle.family.tangents is handle.family  # Else it would be no view.
         if handle in self.replayed or storage.space is not None or len(self.on_storage[storage]) > 1 or not natural:
             return self._from_base(handle)
         self.replayed[handle] = self._fresh(handle)
@@ -160,7 +161,8 @@ class _Epilogue:
             op, args = call.op, (known[parent], *call.args[1:])
             if op in (aten.as_strided.default, aten._reshape_alias.default):
                 origin = step.storage.origin
-                if step in self.stale and origin.family is parent.family and _same_memory(origin, parent):
+                is_stale = step in self.stale and not step.restricted
+                if is_stale and origin.family is parent.family and _same_memory(origin, parent):
                     parent = origin  # After a write, autograd takes a view's gradient straight to its base.
                 source = self.flat_roots.get(parent, known[parent])
                 op, args = (

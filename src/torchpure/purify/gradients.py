@@ -80,6 +80,9 @@ class GradientLowering(Lowering):
     def spoiling(self, view: Handle) -> list[Storage]:
         return self.restrictions.written_since(view, len(self.trace.nodes))
 
+    def has_history(self, call: Call) -> bool:
+        return call.tracked and any(self.read(handle).differentiable for handle in call.operands)
+
     def tells_views_apart(self, handle: Handle) -> bool:
         memory = self.memories.get(getattr(handle, "storage", None))  # type: ignore[arg-type]
         return memory is not None and self.edges.show_in(memory)

@@ -11,6 +11,7 @@ from torchpure._torch import HigherOrderOperator, OpOverload
 from torchpure.ir.graph import Value, bind, map_variables
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
+from torchpure.ops.gradient_rules import needs_no_gradient
 from torchpure.ops.on_copies import call_on_copies
 from torchpure.purify import regions, views, writes
 from torchpure.purify.log import Log
@@ -63,7 +64,10 @@ class Lowering:
 
     def lower(self, call: Call) -> None:
         self.builder.origin = call.origin
-        if not isinstance(call.op, OpOverload):
+        if call.op is needs_no_gradient:
+            answer, device = not self.has_history(call), call.result.layout.device
+            self.define(call.result, self.builder.call(aten.full.default, [], answer, dtype=torch.bool, device=device))
+        elif not isinstance(call.op, OpOverload):
             regions.lower(self, call) if isinstance(call.op, HigherOrderOperator) else self.lower_rule(call)
         elif call.mutates:
             writes.lower_write(self, call)
@@ -195,6 +199,10 @@ class Lowering:
         kwargs = map_variables(call.kwargs, operand) if call.kwargs else call.kwargs
         result = self.builder.repeat(call, args, kwargs, same_layouts)
         self.define(call.result, self.finished(call, result, call.result))
+
+    def has_history(self, call: Call) -> bool:
+        """Whether autograd would record a call with these operands."""
+        return False
 
     def tells_views_apart(self, handle: Handle) -> bool:
         """Whether two views of the same elements of the handle's memory may get other gradients."""

@@ -52,6 +52,10 @@ class PortableLowering(GradientLowering):
     def needs_memory(self, storage: Storage) -> bool:
         return Lowering.needs_memory(self, storage)
 
+    def has_history(self, call: Call) -> bool:
+        """As in the example."""
+        return call.tracked and self.trace.grad_enabled and any(h.family.requires_grad for h in call.operands)
+
     def without_gradient(self, value: Value) -> Value:
         return self.detach(value)
 

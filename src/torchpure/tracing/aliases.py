@@ -32,6 +32,10 @@ def record_view(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args: An
         if type(handles) is not Handle or not handles.view.tracked:  # type: ignore[union-attr]
             for handle in variables_in([handles]):
                 restrict(recorder, handle)
+    if facts.op is aten.detach.default and tensor.is_inference() and not torch.is_inference_mode_enabled():
+        standin = recorder.standin_for(handles)  # It keeps this version counter, as eager's gets one.
+        standin.take_layout(handles.layout, handles.offset, like=tensor)
+        return standin
     # A view of the same dtype is an inference tensor exactly if its base is one, whatever the mode.
     if torch.is_inference_mode_enabled() != tensor.is_inference() and facts.op is not aten.view.dtype:
         with torch.inference_mode(tensor.is_inference()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,8 @@ class BackwardCode:
         """Each with its context's attributes."""
         self.cells: list[Holder] = []
         """The variables that checkpointed functions close over."""
+        self.unmarked_start = sys.maxsize
+        """The position of the first checkpoint that has left no marks, since the caller has turned gradients off."""
 
     def callback_for(
         self, function: Any, attributes: dict[str, Any], saved: Sequence[Any] = ()
@@ -60,6 +63,8 @@ class BackwardCode:
         return standins + [item for item in found if id(item) in recorder.argument_ids and not is_wrapper(type(item))]
 
     def note_checkpointed(self, function: Any) -> None:
+        if not torch.is_grad_enabled() and self.recorder.grad_mode.tracks():
+            self.unmarked_start = min(self.unmarked_start, len(self.recorder.trace.nodes))
         for cell in (function.__closure__ or ()) if isinstance(function, FunctionType) else ():
             self.cells.append(AttributeHolder(cell, ("cell_contents",), None, ""))
 
@@ -72,6 +77,9 @@ class BackwardCode:
     def settle(self, lasting: set[int]) -> None:
         """Once a captured function has returned. `lasting` has the ids of the objects that all calls share."""
         self.settle_checkpoints()
+        later = self.recorder.trace.nodes[self.unmarked_start :]
+        if any(handle.storage.space is not None for call in later for handle in call.written):
+            self.recorder.need_history("a checkpointed function may write its inputs or state, as backward does again")
         for callback, attributes in self.callbacks:
             reached = _reached_by(callback.function, attributes, lasting)
             if not set(map(id, self._tensors_in(reached))) <= set(map(id, callback.enclosed)):

@@ -28,6 +28,7 @@ from torchpure.tracing import (
     aliases,
     custom_autocast,
     custom_functions,
+    encoders,
     higher_order,
     mutations,
     saved_tensors,
@@ -212,6 +213,9 @@ class Recorder(DispatchMode):
 
     def call_script(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return scripts.call(self, call, args, kwargs)
+
+    def encode(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return encoders.encode(self, forward, *args, **kwargs)
 
     def use_queue(self, queue: Any) -> None:
         if id(queue) in self.queues:

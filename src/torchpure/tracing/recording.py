@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.refits import with_refits
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
-from torchpure.tracing.standin import StandIn
+from torchpure.tracing.standin import TEXT_START, StandIn
 from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
 from torchpure.tracing.subclasses import is_ordinary, take_apart
 from torchpure.tracing.trace import Handle, Trace
@@ -187,6 +188,7 @@ class Run:
             else:
                 self.state_changes.append(change)
         self._find_gradients(flatten)
+        self._check_texts(flatten.texts)
         if flatten.cyclic:
             raise self.decline(f"`{flatten.cyclic}` contains itself, so it cannot be rebuilt.", "Return its tensors.")
         recording.leaves = [self._handle_of(leaf) for leaf in flatten.leaves]
@@ -202,6 +204,14 @@ class Run:
         self.recorder.backward_code.settle(self._kept)
         if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
             recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
+
+    def _check_texts(self, texts: dict[str, str]) -> None:
+        shapes = self.recording.trace.shapes
+        symbols = set(map(str, shapes.environment.var_to_range)) if texts and shapes.has_symbols else set()
+        for name, text in texts.items():
+            if TEXT_START in text or not symbols.isdisjoint(re.findall(r"z?[su]f?\d+", text)):
+                cause = f"`{name}` is text with a tensor's values or a varying number, and a capture has neither."
+                raise self.decline(cause, "Return the tensor or the number, and format it outside.")
 
     def _check_arrays(self) -> None:
         """A capture writes no data, so an array on a written input's memory has shown the program old values."""

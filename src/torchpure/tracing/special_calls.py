@@ -168,6 +168,11 @@ def _other_kind(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> A
     return recorder.without_trace(op, args, kwargs, cause, "Keep the tensor dense, or use a wrapper subclass.")
 
 
+def _pack(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    cause = "The operators that take a packed sequence loop over its lengths, and a graph cannot."
+    return recorder.without_trace(op, args, kwargs, cause, "Mask the padded batch, or use torchpure.functionalize.")
+
+
 def _needs_autograd(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     recorder.need_autograd()
     return recorder.record(facts_of(op), args, kwargs)
@@ -221,6 +226,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.slice_inverse.default: _slice_inverse,
     aten._fused_moving_avg_obs_fq_helper.default: _observe,
+    aten._pack_padded_sequence.default: _pack,
     aten.dequantize.self: _dequantize,
     aten._efficientzerotensor.default: _zero_tensor,
     aten._make_dual.default: _needs_autograd,

@@ -18,6 +18,7 @@ from torchpure.tracing.trace import Handle
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
 
+TEXT_START = "StandIn(shape="
 DATA_REMEDIES = "Use torch operators, wrap this code in a torch.library.custom_op, or use torchpure.functionalize."
 
 
@@ -103,7 +104,7 @@ class StandIn(Shell):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.computed is not None or (not self.recorder.closed and self.recorder.live):
             return str(self._escape("__repr__"))
-        return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+        return f"{TEXT_START}{tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
 OWN_METHODS = {

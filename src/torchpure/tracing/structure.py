@@ -198,6 +198,8 @@ class Flattener:
     names: list[str] = field(default_factory=list)
     opaque: list[tuple[str, Any]] = field(default_factory=list)
     """Modules, functions and the like: constants that have state of their own."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The strings among the constants, by their names."""
     cyclic: str | None = None
     _open: set[int] = field(default_factory=set)
     _counts: Counter[int] | None = None
@@ -236,6 +238,8 @@ class Flattener:
 
     def _structure(self, value: Any, name: str) -> Structure:
         if type(value) in ATOMS and not (type(value) is torch.Size and any(isinstance(n, SYMBOLIC) for n in value)):
+            if type(value) is str:
+                self.texts[name] = value
             return (
                 self.leaf(value, name) if type(value) in (int, float) and self.varies(name) else Constant(name, value)
             )
