@@ -384,3 +384,12 @@ def test_a_branch_on_the_gradient_mode_is_guarded():
 def test_detaching_an_argument_in_place_is_declined():
     with pytest.raises(CaptureError, match=r"detaches an input in place.*\n.*x\.detach_\(\)"):
         torchpure.capture(lambda x: x.detach_() * 2, (ramp(2).requires_grad_() * 1,))
+
+
+def test_a_parameter_that_the_function_makes_is_returned_as_one():
+    def function(x):
+        return torch.nn.Parameter(x * 2)
+
+    for candidate in (torchpure.capture(function, (torch.ones(2),)), torchpure.functionalize(function)):
+        result = candidate(torch.ones(2))
+        assert (type(result), result.is_leaf, result.requires_grad) == (torch.nn.Parameter, True, True)

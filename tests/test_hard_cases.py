@@ -477,6 +477,9 @@ def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
 
 
 DECLINED_CASES = {
+    "Autograd loses track of this view": case(
+        HISTORY, [""], "y = x0 * 2", "t = y[0]", "y.unsqueeze_(0)", "return gradient_of(t + y, y, False)"
+    ),
     "still holds a view that it took before": case(
         POOL, [""], "t = x0[1]", "x0.requires_grad_()", NO_GRAD + "x0.add_(1)", "return t * 2"
     ),

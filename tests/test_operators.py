@@ -436,9 +436,13 @@ def test_a_rule_with_a_wrong_result_is_reported():
         torchpure.capture(torch.sin, (ramp(3),), decompositions={aten.sin.default: lambda x: x.double().cos()})
 
 
+def product(first, second):
+    return first @ second
+
+
 @torch.library.custom_op("autocast_test::square", mutates_args=())
 def matrix_square(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix @ matrix
+    return product(matrix, matrix)
 
 
 matrix_square.register_fake(torch.empty_like)

@@ -139,6 +139,6 @@ def backend_settings() -> tuple[Any, ...]:
 
 
 def python_body_of(op: OpOverload) -> Any:
-    """The code of the function that `torch.library.custom_op` made this operator from, if it did."""
-    definition = OPDEFS.get(op.name())
-    return getattr(getattr(definition, "_init_fn", None), "__code__", None)
+    """The function that `torch.library.custom_op` made this operator from, if it did."""
+    body = getattr(OPDEFS.get(op.name()), "_init_fn", None)
+    return body if hasattr(body, "__code__") else None

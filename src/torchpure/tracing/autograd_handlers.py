@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,12 +19,17 @@ from torchpure.ops.facts import facts_of
 from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
 from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.subclasses import is_wrapper
+from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
     from torchpure.tracing.interception import Interceptor
     from torchpure.tracing.recorder import Recorder
 
 Handler = Callable[["Interceptor", Any, Any, dict[str, Any]], Any]
+LOST_VIEW = (
+    "Autograd loses track of this view, since it or its base was detached or reshaped in place.",
+    "Use the operator without the underscore.",
+)
 
 
 def _set_grad_enabled(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -131,6 +139,19 @@ def _from_forward_pass(recorder: Recorder, twins: Any) -> Any:
     return originals if found and all(isinstance(item, StandIn) and item.recorder.closed for item in found) else None
 
 
+def _check_reshaped(recorder: Recorder, results: Any, targets: Any) -> None:
+    """In eager, a base's older views follow it through `t_`. A stand-in has become one more view beside them."""
+    for target in items_in([targets], StandIn):
+        if id(target) in recorder.became_views and (new := recorder.handle_of(target)).is_base:
+            later = takewhile(partial(is_not, new.view), reversed(recorder.trace.nodes))
+            used = [*map(recorder.handle_of, items_in([results], StandIn)), *(h for c in later for h in c.operands)]
+            for step in (handle for handle in used if isinstance(handle, Handle) and handle.family is new.family):
+                while step is not new and step.parent is not None:
+                    step = step.parent
+                if step is not new:
+                    raise recorder.refusal(*LOST_VIEW)
+
+
 def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stays on during the backward pass, whose hooks and custom backwards are user code too."""
     recorder = mode.recorder
@@ -142,6 +163,7 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
         args, kwargs = [*earlier, *args[2:]], kwargs | {"retain_graph": True}  # It may be recorded again.
     else:
         inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+        _check_reshaped(recorder, args[0], inputs)
         ancestry.note_differentiation(recorder, args[0], inputs)
     if function is not torch.autograd.grad:
         for lifted in list(recorder.twins.lifted):

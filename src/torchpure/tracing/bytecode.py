@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 class Reading(NamedTuple):
     names: list[str]
-    """Every global and attribute that the code names."""
+    """Every global and attribute that the code names, and `@` if it has that operator."""
     global_names: list[str]
     compares_identities: bool
     """Whether it uses `id`, or `is` with something other than a constant."""
@@ -26,6 +26,7 @@ class Reading(NamedTuple):
 def read(code: types.CodeType) -> Reading:
     """Nested functions count too."""
     steps, names = list(dis.get_instructions(code)), list(code.co_names)
+    names += ["@" for step in steps if step.opname == "BINARY_OP" and step.argrepr.startswith("@")]
     global_names = [step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))]
     compares = "id" in global_names or any(
         step.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, step in pairwise(steps)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +10,8 @@ from torchpure._torch.dispatch import autocast_settings, inside_composite
 from torchpure._torch.operators import has_autocast_rule, python_body_of
 from torchpure.ops.exceptions import IN_LOW_PRECISION
 from torchpure.ops.facts import Facts
+from torchpure.tracing import bytecode
+from torchpure.tracing.snapshot import Snapshot
 from torchpure.tracing.trace import Handle
 
 if TYPE_CHECKING:
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
 
 
 def acts_inside(facts: Facts, operands: list[Handle]) -> bool:
-    """As far as the operator's own Python shows."""
+    """As far as the operator's own Python and its helpers show."""
     devices = {handle.layout.device for handle in operands if handle.layout.dtype is torch.float32}
-    if (code := python_body_of(facts.op)) is None or all(has_autocast_rule(facts.op, device) for device in devices):
+    if (body := python_body_of(facts.op)) is None or all(has_autocast_rule(facts.op, device) for device in devices):
         return False
-    return not IN_LOW_PRECISION.isdisjoint([*code.co_names, *(step.argrepr for step in dis.get_instructions(code))])
+    return not IN_LOW_PRECISION.isdisjoint([*bytecode.read(body.__code__).names, *Snapshot([("", body)]).names])
 
 
 def record(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any], operands: list[Handle]) -> Any:

@@ -70,6 +70,8 @@ def with_own_class(tensor: torch.Tensor, data: Structure, name: str, flatten: Fl
     """Adds a tensor's class and attributes to the structure of its data, where it has any of its own."""
     if has_own_class(tensor):
         kind, attributes = type(tensor), vars(tensor)
+    elif type(tensor) is StandIn and isinstance(tensor, torch.nn.Parameter):
+        kind, attributes = torch.nn.Parameter, tensor.users_attributes()
     elif type(tensor) is StandIn and (attributes := tensor.users_attributes()):
         kind = torch.Tensor
     else:

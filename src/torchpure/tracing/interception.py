@@ -14,7 +14,7 @@ from torchpure._torch import HigherOrderOperator, dispatch, tensors
 from torchpure._torch.fakes import FakeTensor
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.tracing import higher_order
-from torchpure.tracing.autograd_handlers import make_leaf
+from torchpure.tracing.autograd_handlers import LOST_VIEW, make_leaf
 from torchpure.tracing.handlers import HANDLERS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.standin import DATA_REMEDIES, StandIn, wrappers_in
@@ -63,8 +63,7 @@ class Interceptor(TorchFunctionMode):
                 result = function(*swapped, **named)
         except RuntimeError as error:
             if tensors.is_lost_view(error):
-                cause = "Autograd loses track of this view, since it or its base was detached or reshaped in place."
-                raise recorder.refusal(cause, "Use the operator without the underscore.") from error
+                raise recorder.refusal(*LOST_VIEW) from error
             if not tensors.is_missing_data(error):
                 raise
             cause = f"`{getattr(function, '__name__', function)}` needs the data of a tensor, and a capture has none."
