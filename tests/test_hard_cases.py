@@ -641,3 +641,13 @@ def test_a_write_to_a_piece_fails_in_a_call_with_more_gradients_than_the_example
     program = torchpure.capture(lambda x: (x * 2).unbind()[0].add_(1), (torch.ones(2, 2),))
     with pytest.raises(RuntimeError, match="modified inplace"):
         program(torch.ones(2, 2, requires_grad=True))
+
+
+@pytest.mark.parametrize("subject", ["capture", "functionalize"])
+def test_a_piece_of_a_subclass_is_declined_after_a_write_through_another_argument(subject):
+    pool, lines = (
+        f"TwoTensor({POOL}, {POOL}).requires_grad_()",
+        ("t = x0.chunk(2)[0]", NO_GRAD + "x1.neg_()", "return t"),
+    )
+    sample = replace(case(pool, ["", ".t()"], *lines), features=Features(True, subclasses=True))
+    assert run(sample, subject) == Verdict("declined", "after a write through another input")

@@ -7,7 +7,7 @@ unless the write goes through another input. This shows it for every call.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchpure._torch import OpOverload
@@ -66,6 +66,15 @@ class Restrictions:
         candidates = self.moving if view.storage.space is not None else [view.storage]
         moves = ((storage, storage.facts.version_moves) for storage in candidates)
         return [storage for storage, at in moves if bisect_left(at, self.taken[view]) < bisect_left(at, position)]
+
+    def spoilt_by_other(self, results: Iterable[Handle]) -> bool:
+        """Whether a view with a history is used, or is among the results, after a write through another input."""
+        offences = (offence for found in self.offences.values() for offence in found)
+        if any(o.message is SPOILT_BY_OTHER and o.operands[0].family.requires_grad for o in offences):
+            return True
+        end = len(self.trace.nodes)
+        written = ((view.storage, storage) for view in results for storage in self.written_since(view, end))
+        return any(own is not other and own.place == other.place for own, other in written)
 
 
 def _follows_history(call: Call) -> bool:

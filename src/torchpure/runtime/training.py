@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.ops.callbacks import overwritten_error
 from torchpure.passes.pipeline import Passes
+from torchpure.purify.restrictions import SPOILT_BY_OTHER, Restrictions
 from torchpure.purify.sharing import Access, accesses_of
 from torchpure.stages import Stages
 from torchpure.tracing.arguments import Arguments
@@ -110,6 +112,8 @@ def _check(history: History) -> None:
         raise CaptureError(
             f"The program {history.obstacle}, and a forward and a backward graph cannot. Do that outside the function."
         )
+    if Restrictions(history.trace).spoilt_by_other(chain(*history.root_handles)):
+        raise CaptureError(SPOILT_BY_OTHER)
     accesses = accesses_for(history) if history.rewritten else []
     # A hook on a view tells even inputs apart that have no element in common.
     keys = [a.handle.storage.place if history.user_code else a.group for a in accesses]

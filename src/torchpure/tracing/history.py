@@ -34,7 +34,8 @@ class History:
             roots = results + [lifted[position].twin for position in self.rewritten]
             self.roots = [get_gradient_edge(root) for root in roots]
             self.root_rows = [rows_of(root) for root in roots]
-            self.root_layouts = [[recorder.handle_of(part).layout for part in parts_of(root)] for root in roots]
+            self.root_handles = [[recorder.handle_of(part) for part in parts_of(root)] for root in roots]
+            self.root_layouts = [[handle.layout for handle in handles] for handles in self.root_handles]
             self.root_outsides = [None if root.is_nested else Layout.of(root) for root in roots]
             self.targets: dict[int, GradientEdge] = {
                 position: given.edge or get_gradient_edge(given.twin)
