@@ -455,3 +455,17 @@ def test_strides_are_free_where_a_write_comes_before_the_reshape():
     x = torch.randn(3, 2).t()
     module = torchpure.export(lambda x: (x * 2).relu_().reshape(-1), (torch.ones(2, 3),)).module()
     torch.testing.assert_close(module(x), (x * 2).relu().reshape(-1))
+
+
+def test_rebound_state_leaves_a_weight_on_its_old_memory_alone():
+    model, x = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2)), torch.ones(1, 2)
+    before = model.weight_orig.detach().clone()
+    with torch.no_grad():
+        torchpure.export(model, (x,)).module()(x)
+    assert torch.equal(model.weight_orig, before)
+
+
+def test_strides_are_guarded_where_they_decide_whether_a_written_tensor_is_a_copy():
+    module = torchpure.export(lambda x: x.t().contiguous().mul_(2) + x, (torch.ones(2, 2),)).module()
+    with pytest.raises(AssertionError, match="Guard failed"):
+        module(torch.ones(2, 2).t())

@@ -366,6 +366,7 @@ HARD_CASES = {
     "window on a piece that is written": case(
         HISTORY, ["[1:]"], "t = x0.chunk(2)[1]", "u = t.as_strided([2], [3], 2)", NO_GRAD + "t.relu_()", "return u"
     ),
+    "piece after a custom write": case(HISTORY, [""], "t = x0.chunk(2)[0]", "fold(x0, x0[0, 0] * 1)", "return t * 1"),
     "view of a temporary under no_grad": case(HISTORY, [""], "y = x0 * 2", NO_GRAD + "t = y[1]", "return t"),
     "view under no_grad, then used": case(HISTORY, [""], NO_GRAD + "t = x0[1]", "return t, t * 2"),
     "detached inference tensor written": case(

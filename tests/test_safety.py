@@ -462,3 +462,44 @@ def test_a_dynamic_capture_gives_back_its_symbols():
 def test_text_with_a_tensors_values_is_declined_as_a_result(shown):
     with pytest.raises(torchpure.CaptureError, match="text with a tensor's values"):
         torchpure.capture(lambda x: (x * 2, f"The sum is {shown(x)}"), (torch.ones(2),))
+
+
+def with_scale():
+    tensor = torch.ones(1, requires_grad=True)
+    tensor.scale = 3
+    return tensor
+
+
+QUESTIONS = {
+    "is_leaf": (lambda x: x.is_leaf, lambda: torch.ones(1, requires_grad=True) * 1),
+    "grad_fn": (lambda x: x.grad_fn is None, lambda: torch.ones(1, requires_grad=True) * 1),
+    "is_inference": (lambda x: x.is_inference(), torch.inference_mode()(lambda: torch.ones(1))),
+    "__class__": (lambda x: isinstance(x, torch.nn.Parameter), lambda: torch.nn.Parameter(torch.ones(1))),
+    "__dict__": (lambda x: getattr(x, "scale", 1), with_scale),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_what_the_function_asks_of_an_argument_is_guarded(name):
+    ask, make_other = QUESTIONS[name]
+    program = torchpure.capture(lambda x: x + ask(x), (torch.ones(1, requires_grad=True),))
+    with pytest.raises(torchpure.GuardError, match=name):
+        program(make_other())
+
+
+def test_inference_mode_is_guarded_if_the_function_asks():
+    with torch.no_grad():
+        program = torchpure.capture(lambda x: x + torch.is_inference_mode_enabled(), (torch.ones(1),))
+        program(x := torch.ones(1))
+    with torch.inference_mode(), pytest.raises(torchpure.GuardError, match="inference_mode"):
+        program(x)
+
+
+@pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy])
+def test_a_weakly_held_module_is_state(refer):
+    parent = torch.nn.Dropout(0.5)
+    reference = refer(parent)
+    program = torchpure.capture(lambda x: x * (reference() if refer is weakref.ref else reference).p, (torch.ones(1),))
+    parent.p = 0.1
+    with pytest.raises(torchpure.GuardError, match=r"expected 0\.5"):
+        program(torch.ones(1))

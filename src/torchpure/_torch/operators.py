@@ -138,6 +138,11 @@ def backend_settings() -> tuple[Any, ...]:
     )
 
 
+def python_derivative_of(op: OpOverload) -> Any:
+    """The function that `register_autograd` gave this operator, if any."""
+    return getattr(OPDEFS.get(op.name()), "_backward_fn", None)
+
+
 def python_body_of(op: OpOverload) -> Any:
     """The function that `torch.library.custom_op` made this operator from, if it did."""
     body = getattr(OPDEFS.get(op.name()), "_init_fn", None)

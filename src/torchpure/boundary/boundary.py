@@ -115,8 +115,8 @@ class Boundary:
                     break
         else:
             verdict = self._judge(entry.tensors, parts, numbers)
-        for position, name, value in self.recording.attributes:
-            if not same_constant(value, getattr(entry.tensors[position], name, None)):
+        for position, name, ask, value in self.recording.answers:
+            if not same_constant(value, ask(entry.tensors[position])):
                 raise mismatch(f"{self.recording.inputs[position].name}.{name}", "the example's value", "another")
         for sources, targets in self.trace.differentiations:
             if descends(entry.tensors, sources, targets):

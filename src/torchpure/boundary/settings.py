@@ -19,6 +19,7 @@ class SettingsGuard:
         self.default_dtype = trace.default_dtype
         self.autocast = _autocast()
         self.modes = _mode_types()
+        self.inference = torch.is_inference_mode_enabled() if trace.reads_inference_mode else None
         makes_tensors = any("device" in call.kwargs for call in trace.nodes)
         self.default_device = torch.get_default_device() if makes_tensors else None
 
@@ -30,6 +31,8 @@ class SettingsGuard:
         if (modes := _mode_types()) != self.modes:
             expected, found = ([kind.__name__ for kind in kinds] or "none" for kinds in (self.modes, modes))
             raise mismatch("The active TorchFunctionModes", expected, found)
+        if self.inference not in (None, inference := torch.is_inference_mode_enabled()):
+            raise mismatch("torch.is_inference_mode_enabled()", self.inference, inference)
         if self.default_device not in (None, device := torch.get_default_device()):
             raise mismatch("The default device", self.default_device, device)
 

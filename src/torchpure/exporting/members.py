@@ -24,6 +24,12 @@ def parts_of(tensor: torch.Tensor, name: str) -> list[tuple[str, torch.Tensor]]:
     return [(path, without_own_class(part)) for path, part in pairs if isinstance(part, torch.Tensor)]
 
 
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    with undisturbed():
+        copy = tensor.detach().clone()
+        return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
+
+
 class Members:
     """A tied tensor is listed under each of its names, as in a state dict, and the graph uses the first."""
 

@@ -12,12 +12,13 @@ from torchpure._torch import expressions
 from torchpure.emit.exported_program import Interface, Member
 from torchpure.emit.flat_form import flat_arguments, flat_results
 from torchpure.exporting.limits import check_limits, decline
-from torchpure.exporting.members import Members, parts_of
+from torchpure.exporting.members import Members, copy_of, parts_of
 from torchpure.ir.graph import Node, Value, items_in
 from torchpure.layout.layout import Layout
 from torchpure.purify.outputs import Outputs
 from torchpure.purify.portable import PortableLowering
 from torchpure.purify.sharing import accesses_of
+from torchpure.tracing.addresses import storage_of
 from torchpure.tracing.holders import Holder
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import Flattener
@@ -129,6 +130,8 @@ class Plan:
         shared = {value for value, access in zip(self.graph.inputs, self.accesses) if sharers[access.group] > 1}
         written = {value for value, access in zip(self.graph.inputs, self.accesses) if access.first_write >= 0}
         holders = Counter(new.storage for new in news.values() if isinstance(new, Handle))
+        reachable = (slots[0].get() for slots in recording.state.slots.values()) if recording.updates else ()
+        storages = Counter(storage_of(tensor)[:2] for tensor in reachable if tensor.layout is torch.strided)
         for holder, key, _, name in recording.updates:
             if not isinstance(holder, Holder):
                 continue
@@ -147,6 +150,8 @@ class Plan:
                     if holders[new.storage] > 1 and member.value in written:
                         cause = f"The program writes `{path}`, and rebinds it to memory that other state gets too."
                         raise decline(cause, "assign a clone", self._maker_of(new))
+                    if storages[storage_of(part)[:2]] > 1:
+                        member.tensor = copy_of(member.tensor)  # The write must not reach the others.
                     if member.value is None:
                         member.value = Value(Layout.of(part))
                         self.graph.inputs.append(member.value)

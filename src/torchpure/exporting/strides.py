@@ -42,6 +42,10 @@ def _sources_of_strides(recording: Recording) -> set[Storage]:
             # Were this a copy, a later write would miss either it or its source.
             if source.storage.facts.last_write > position and source in used_later.get(source.storage, ()):
                 found.add(source.storage)
+        elif call.op is aten.clone.default and call.kwargs and (source := call.args[0]) in trace.stride_readers:
+            # Were this its source, a later write would reach both.
+            if call.result.storage.facts.written or source.storage.facts.last_write > position:
+                found.add(source.storage)
         elif call.op is aten.as_strided.default:
             found.add(call.args[0].storage)
         elif isinstance(call.op, OpOverload):

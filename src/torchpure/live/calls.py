@@ -18,6 +18,7 @@ from torchpure.runtime.execution import executable
 from torchpure.runtime.training import Training
 from torchpure.tracing.history import History
 from torchpure.tracing.session import session
+from torchpure.tracing.spending import keep_other_histories
 from torchpure.tracing.structure import KnownObjects, Structure
 
 
@@ -34,6 +35,7 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
             raise
         with no_function_modes():
             recorder.backward_code.settle_checkpoints()
+            keep_other_histories(recorder, recorder.standins_in_use())
             by_history = (
                 (recorder.trace.has_subclasses or recorder.needs_history)
                 and recorder.grad_mode.ambient

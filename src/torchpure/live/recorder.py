@@ -39,6 +39,7 @@ from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import moved
 from torchpure.tracing.saved_tensors import note_recomputed
+from torchpure.tracing.spending import keep_other_histories
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
@@ -193,6 +194,7 @@ class LiveRecorder(Recorder):
         for twin in given:
             if moved(twins.first_handles[id(twin)], twin.handle):  # type: ignore[arg-type]
                 trace.rebound[twins.first_handles[id(twin)]] = twin.handle  # type: ignore[assignment]
+        keep_other_histories(self, in_use)
         origins = [] if self.has_returned else self.temporaries.origins(in_use, given)
         parts, handles = twins.real_parts, [*wanted, *origins, *(standin.handle for standin in in_use)]
         bypassed = set() if self.has_returned else bypassed_handles(trace, handles)

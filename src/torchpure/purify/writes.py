@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchpure._torch.dispatch import undisturbed, vmap_randomness
-from torchpure._torch.symbols import Size, key_of
+from torchpure._torch.symbols import Size
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, items_in, map_variables, variables_in
 from torchpure.ir.origin import located
@@ -198,7 +198,7 @@ def lower_on_copies(lowering: Lowering, call: Call) -> None:
         cause = f"{call.op} depends on memory layout here, and takes an argument that cannot be saved with it."
         raise CaptureError(f"{located(cause, call.origin)}\nCall it on contiguous tensors that share no memory.")
     for pair in _neighbours(lowering, call) if facts.builtin else ():
-        if len({(h.storage.place, key_of(h.storage.capacity)) for h in pair}) > 1 and all(h.layout.dense for h in pair):
+        if pair[0].storage.identity != pair[1].storage.identity and all(h.layout.dense for h in pair):
             cause = f"The target of {call.op} overlaps an operand in another storage, so its result is not defined."
             raise CaptureError(f"{located(cause, call.origin)}\nClone the operand.")
     places = _scratch_places(lowering, list(dict.fromkeys(call.operands)))

@@ -31,6 +31,8 @@ from torchpure.tracing.record import Tracer
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.structure import KnownObjects
 
+aten = torch.ops.aten
+
 
 def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None) -> Function:
     """Runs a graph that is built for gradients: under autograd as it stands, or split in two for a compiler."""
@@ -57,10 +59,16 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
 
 def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compiler | str) -> Function:
     """Records the graph again, with real autograd running."""
-    if any(node.op is torch.ops.aten.mkldnn_rnn_layer.default for node in graph.nodes):
+    if any(node.op is aten.mkldnn_rnn_layer.default for node in graph.nodes):
         raise CaptureError(
             "MKL-DNN's LSTM, which autocast has chosen, saves what its backward needs only in grad mode."
         )
+    if any(node.op is aten.embedding.default and node.args[4:] and node.args[4] for node in graph.nodes):
+        raise CaptureError("The gradient of an embedding with sparse=True is a sparse tensor.")
+    named = outer.recording.state.names | outer.recording.state.probed
+    attributes = {name for tensor in filter(torch.is_tensor, example) for name in vars(tensor)} & named
+    if attributes and any(isinstance(node.op, CustomBackward) for node in graph.nodes):
+        raise CaptureError(f"A custom backward may read the attribute `{min(attributes)}` of a saved tensor.")
 
     def declare(recorder: Recorder, leaves: Sequence[Any]) -> Sequence[Any]:
         pairs = list(zip(leaves, graph.inputs))

@@ -7,17 +7,19 @@ recorded when gradients first arrive, since only then are their types known, and
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 
-from torchpure._torch import tensors
+from torchpure._torch import OpOverload, tensors
 from torchpure._torch.autograd import keeps_graph, without_dynamo
 from torchpure._torch.dispatch import is_batched_by_autograd, no_autocast
+from torchpure._torch.operators import python_derivative_of
+from torchpure.boundary.state import State
 from torchpure.emit.python import Function
-from torchpure.errors import CaptureError
+from torchpure.errors import CaptureError, GuardError
 from torchpure.layout.layout import Layout
 from torchpure.ops.callbacks import overwritten_error
 from torchpure.passes.pipeline import Passes
@@ -78,7 +80,7 @@ class Training:
             parts = [part for part, _ in declared]
             key = (repr(structures), *(layout or Layout.of(part) for part, layout in declared))
         kept = [*step.inputs, *saved]
-        if key not in self.backwards:
+        if key not in self.backwards or not self.backwards[key].follows_state():
             self.backwards[key] = _Backward(self, tangents, kept, step.numbers)
         return self.backwards[key].run(tangents, parts, kept, step)
 
@@ -186,7 +188,8 @@ class _Rewritten(torch.autograd.Function):
 
 
 def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple[Tracer, Recording]:
-    user_code, differentiate = history.user_code, history.differentiate
+    operators = {call.op for call in history.trace.nodes if isinstance(call.op, OpOverload)}
+    user_code, differentiate = [*history.user_code, *map(python_derivative_of, operators)], history.differentiate
 
     def backward(*given: Any) -> Any:
         assert user_code is not None  # Named here, so that its side effects are noticed.
@@ -212,17 +215,25 @@ def _record(history: History, tangents: list[Any], kept: Sequence[Any]) -> tuple
             standin.computed = tensor
             if standin.retains_grad:
                 standin.grad = None  # An earlier recording has left a stand-in of its own there.
-        recording = tracer.record()
+        with torch.autograd.set_detect_anomaly(False):  # It would ask for values.
+            recording = tracer.record()
     finally:
         for standin, tensor in zip(standins, before):
             standin.computed = tensor
-    if assigned := [update.name for update in recording.updates] + [change.name for change in recording.setup]:
+    assigned = [change.name for change in recording.updates] + [change.name for change in recording.setup]
+    assigned += [f"{recording.inputs[position].name}.grad" for position in recording.gradients]
+    assigned += [f"{name}.data" for handle, name in _named_parts(recording) if handle in recording.trace.rebound]
+    if assigned:
         name = assigned[0].removeprefix("user_code.")
         raise CaptureError(
             f"A hook or a custom backward assigns `{name}`, and a backward graph cannot. "
             "Copy into a tensor that exists beforehand."
         )
     return tracer, recording
+
+
+def _named_parts(recording: Recording) -> Iterator[tuple[Any, str]]:
+    return zip(recording.trace.inputs, (name for given in recording.inputs for name in given.part_names))
 
 
 class _Backward:
@@ -235,9 +246,23 @@ class _Backward:
         first = sum(len(given.part_names) for given in recording.inputs if given.is_argument)
         self.sources: list[Any] = [positions.get(id(part), part) for part in recording.parts[first:]]
         """For each input after the tangents: its position among the kept tensors, or a tensor that a hook uses."""
-        self.result = recording.result
+        self.result, self.state = recording.result, State(recording)
         example = [*recording.parts[:first], *self._inputs(kept), *numbers]
         self.function = training.prepare(Stages(tracer, recording, training.passes), example)
+
+    def follows_state(self) -> bool:
+        """Finds again the tensors that backward code uses. False if it may now compute something else."""
+        if self.state.snapshot.unchanged():
+            return True
+        leaves: list[Any] = []
+        try:
+            for given, tensor in zip(self.state.inputs, self.state.fetch([])):
+                given.structure.gather(tensor, leaves)
+        except GuardError:
+            return False
+        pairs = list(zip(self.sources, filter(torch.is_tensor, leaves)))
+        self.sources = [old if isinstance(old, int) else new for old, new in pairs]
+        return all(isinstance(old, int) or Layout.of(old) is Layout.of(new) for old, new in pairs)
 
     def _inputs(self, kept: list[Any]) -> list[torch.Tensor]:
         return [_without_history(kept[source] if isinstance(source, int) else source) for source in self.sources]

@@ -30,6 +30,14 @@ def storage_of(tensor: torch.Tensor) -> tuple[Hashable, Size, Size | None]:
     return tensor.device, storage.data_ptr(), size
 
 
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    tensor = tensors.unwrapped(tensor)
+    if isinstance(tensor, StandIn):
+        return tensor.recorder.handle_of(tensor).storage.identity
+    with no_function_modes():
+        return None if tensors.is_zero_tensor(tensor) else tensors.storage_identity(tensor.untyped_storage())
+
+
 def window_of(tensor: torch.Tensor) -> tuple[Hashable, Window]:
     """Under `vmap`, the window of the whole batch."""
     space, address, _ = storage_of(tensor)

@@ -21,15 +21,20 @@ def _edge_of(tensor: torch.Tensor) -> Hashable:
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
-def _edges_behind(tensors: Iterable[torch.Tensor]) -> set[Hashable]:
-    edges: set[Hashable] = set()
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+def nodes_from(roots: Iterable[Any]) -> set[Any]:
+    """These nodes of autograd's, and all behind them."""
+    nodes, waiting = set(), list(roots)
     while waiting:
-        for node, number in waiting.pop().next_functions:
-            if node is not None and (node, number) not in edges:
-                edges.update([(node, number), id(getattr(node, "variable", None))])
-                waiting.append(node)
-    return edges
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return nodes
+
+
+def _edges_behind(tensors: Iterable[torch.Tensor]) -> set[Hashable]:
+    nodes = nodes_from(tensor.grad_fn for tensor in tensors)
+    edges = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
+    return edges | {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 def descends(inputs: Sequence[torch.Tensor], sources: Sequence[int], targets: Sequence[int]) -> bool:

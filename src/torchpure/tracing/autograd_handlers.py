@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from operator import is_not
@@ -17,6 +18,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.graph import items_in, map_nest
 from torchpure.ops.facts import facts_of
 from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
+from torchpure.tracing.spending import spending
 from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import Handle
@@ -107,7 +109,23 @@ def _ask_of_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[st
     return _ask_autograd(mode, function, args, kwargs)
 
 
+def _note_question(recorder: Recorder, tensor: Tensor, name: str, ask: Callable[[Tensor], bool]) -> None:
+    if name in recorder.names and (position := recorder.twins.position_of(tensor)) is not None:
+        recorder.questions[position, name] = ask
+
+
+def _is_leaf(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _note_question(mode.recorder, args[0], "is_leaf", _getter("is_leaf"))
+    return _ask_of_history(mode, function, args, kwargs)
+
+
+def _is_inference(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _note_question(mode.recorder, args[0], "is_inference", Tensor.is_inference)
+    return function(*args)
+
+
 def _get_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _note_question(mode.recorder, args[0], "grad_fn", _getter("is_leaf"))
     node = _ask_of_history(mode, function, args, kwargs)
     mode.recorder.history_nodes += [] if node is None or hasattr(node, "replays_hooks") else [node]
     return node
@@ -165,17 +183,18 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
         inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
         _check_reshaped(recorder, args[0], inputs)
         ancestry.note_differentiation(recorder, args[0], inputs)
+    frees = function is not torch.autograd.grad and not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
     if function is not torch.autograd.grad:
         for lifted in list(recorder.twins.lifted):
             if lifted.twin.requires_grad:
                 twin_gradients.attach_gradient(recorder.twins, lifted.twin)
-        recorder.trace.spent |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
     if kwargs.get("create_graph") and recorder.packs_tensors:
         # Autograd gives an unpacked tensor its old history, and the trace shows only what the hooks did to it.
         recorder.need_history("it differentiates twice through a checkpoint or saved-tensor hooks")
     wanted, recorder.grad_mode.wanted = recorder.grad_mode.wanted, bool(kwargs.get("create_graph"))
     try:
-        with torch.autograd.set_multithreading_enabled(False), mode:
+        spends = spending(recorder, args[0], kwargs.get("inputs")) if frees else nullcontext()
+        with spends, torch.autograd.set_multithreading_enabled(False), mode:
             return redispatch_function(function, (), tuple(args), kwargs)
     finally:
         recorder.grad_mode.wanted = wanted
@@ -191,7 +210,7 @@ def _setter(name: str) -> Any:
 
 AUTOGRAD_HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], _backward),
-    **dict.fromkeys([_getter("is_leaf"), tensors.get_base, tensors.is_view], _ask_of_history),
+    **dict.fromkeys([tensors.get_base, tensors.is_view], _ask_of_history),
     **dict.fromkeys([_getter("grad"), _setter("grad")], _use_gradient),
     **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),
@@ -204,5 +223,7 @@ AUTOGRAD_HANDLERS: dict[Any, Handler] = {
     _getter("data"): _get_data,
     _setter("data"): _set_data,
     _getter("requires_grad"): _get_requires_grad,
+    _getter("is_leaf"): _is_leaf,
+    Tensor.is_inference: _is_inference,
     _getter("grad_fn"): _get_history,
 }

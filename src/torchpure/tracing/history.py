@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from torchpure._torch import patches
 from torchpure._torch.autograd import is_held
@@ -14,6 +14,7 @@ from torchpure._torch.dispatch import no_function_modes
 from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure.ir.graph import items_in
 from torchpure.layout.layout import Layout, contiguous_strides
+from torchpure.tracing.ancestry import nodes_from
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Run
 from torchpure.tracing.standin import StandIn, parts_of
@@ -37,13 +38,12 @@ class History:
             self.root_handles = [[recorder.handle_of(part) for part in parts_of(root)] for root in roots]
             self.root_layouts = [[handle.layout for handle in handles] for handles in self.root_handles]
             self.root_outsides = [None if root.is_nested else Layout.of(root) for root in roots]
-            self.targets: dict[int, GradientEdge] = {
-                position: given.edge or get_gradient_edge(given.twin)
-                for position, given in enumerate(lifted)
-                if given.tensor.requires_grad
-            }
-        edges = (given.inner_edges.get(index) for given in lifted for index in range(len(given.parts)))
-        self.inner_targets = {position: edge for position, edge in enumerate(edges) if edge is not None}
+            outer = [g.edge or get_gradient_edge(g.twin) if g.tensor.requires_grad else None for g in lifted]
+        inner = [given.inner_edges.get(index) for given in lifted for index in range(len(given.parts))]
+        # A backward pass would run through the history of any target, and free it, even if no gradient went there.
+        reached = nodes_from(root.node for root in self.roots)
+        self.targets = {position: edge for position, edge in enumerate(outer) if edge and edge.node in reached}
+        self.inner_targets = {position: edge for position, edge in enumerate(inner) if edge and edge.node in reached}
         """The parts of subclasses that require a gradient themselves."""
         del roots[:], results[:]
         self.user_code = [*recorder.backward_code.objects, *recorder.history_nodes]

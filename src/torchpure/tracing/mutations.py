@@ -74,9 +74,9 @@ def record(
     for handle, moves in zip(written, moves_version):
         handle.family.requires_grad |= tracked and moves and requires_grad and is_differentiable(handle.layout.dtype)
         note_write(recorder, handle, tracked and moves, moves)
-    if facts.foreach and recorder.autograd:
+    if (facts.foreach or not facts.builtin) and recorder.autograd:
         # Their kernels move the versions, by which autograd knows to refresh a view's history.
-        torch.autograd.graph.increment_version([tensor for tensor in tensors if not is_inference(tensor)])
+        torch.autograd.graph.increment_version([twin for twin in recorder.swap(tensors) if not is_inference(twin)])
     return _returned(recorder, facts, call, inference, args, kwargs, requires_grad)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -81,6 +81,14 @@ class Recorder(DispatchMode):
         self.autocast: Any = None
         self.history_nodes: list[Any] = []
         """Each `grad_fn` that user code was given."""
+        self.spent_nodes: set[Any] = set()
+        """The nodes that the program's own backward passes have freed."""
+        self.watch: Callable[[str, Any], None] = lambda name, value: None
+        """Adds what an object can reach to the program's Python state."""
+        self.names: Container[str] = ()
+        """The globals and attributes that the user's code names."""
+        self.questions: dict[tuple[int, str], Callable[[Any], Any]] = {}
+        """What the program has asked of its inputs, by each one's position and the question's name."""
         self.storages: dict[Hashable, tuple[torch.UntypedStorage, Handle]] = {}
         self.random_stream = RandomStream(self)
         self.argument_ids: set[int] = set()

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,13 +21,15 @@ from torchpure.ir.origin import Frame, Origin, located
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.facades import has_own_class, with_own_class
 from torchpure.tracing.holders import MISSING, ArrayHolder, Holder
+from torchpure.tracing.questions import Answer, questions_in
 from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.refits import with_refits
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
+from torchpure.tracing.spending import keep_other_histories
 from torchpure.tracing.standin import TEXT_START, StandIn
 from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
-from torchpure.tracing.subclasses import is_ordinary, take_apart
+from torchpure.tracing.subclasses import take_apart
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
 
@@ -78,8 +81,7 @@ class Recording:
     """Inputs of the trace that were one object, which the program may have noticed."""
     needs_distinct: bool = False
     """Whether the program would notice if an argument were also another input."""
-    attributes: list[tuple[int, str, Any]] = field(default_factory=list)
-    """What plain tensors among the arguments have under a name in the user's code, each with the input's position."""
+    answers: list[Answer] = field(default_factory=list)
     setup: list[Change] = field(default_factory=list)
     """A lazy initialisation, which the first call applies."""
     cleared_gradients: set[int] = field(default_factory=set)
@@ -105,8 +107,11 @@ class Run:
         """What the program did to Python state, other than rebinding tensors."""
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
+        self._returned: list[torch.Tensor] = []
+        recorder.watch, recorder.names = self.state.extend, self.state.names
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
         recorder.trace.reads_grad_mode = "is_grad_enabled" in self.state.names
+        recorder.trace.reads_inference_mode = "is_inference_mode_enabled" in self.state.names
         recorder.queues = self.state.queues
         recorder.existing = self.given.slots.keys() | self.state.slots.keys()
 
@@ -132,13 +137,8 @@ class Run:
         named = [
             (leaf, name) for leaf, name in zip(self.leaves, arguments.leaf_names) if isinstance(leaf, torch.Tensor)
         ]
-        self.recording.attributes = [
-            (position, name, value)
-            for position, (leaf, _) in enumerate(named)
-            if is_ordinary(type(leaf))
-            for name, value in vars(leaf).items()
-            if name in self.state.names
-        ]
+        for position, (leaf, _) in enumerate(named):
+            self.recorder.questions |= {(position, name): ask for name, ask in questions_in(self.state, leaf)}
         for leaf, name in named:
             twins.lift(leaf, name)
         for leaf, name in named:
@@ -180,7 +180,7 @@ class Run:
         for change in self.given.changes():
             structure = None if change.value is MISSING else flatten(change.value, change.name)
             recording.updates.append(Update(positions[id(change.holder)], change.key, structure, change.name))
-        for change in self.state.changes():
+        for change in _without_renewals(self.state):
             if rebinds_tensors(change.old, change.value):
                 recording.updates.append(
                     Update(change.holder, change.key, flatten(change.value, change.name), change.name)
@@ -191,6 +191,8 @@ class Run:
         self._check_texts(flatten.texts)
         if flatten.cyclic:
             raise self.decline(f"`{flatten.cyclic}` contains itself, so it cannot be rebuilt.", "Return its tensors.")
+        keep_other_histories(self.recorder, self._returned)
+        self._returned.clear()
         recording.leaves = [self._handle_of(leaf) for leaf in flatten.leaves]
         recording.leaf_names = flatten.names
         flatten.leaves.clear()  # The flattener is in a cycle, and whatever is alive counts as saved for backward.
@@ -198,6 +200,8 @@ class Run:
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)
         recording.parts = list(twins.real_parts)
+        for (position, name), ask in self.recorder.questions.items():
+            recording.answers.append(Answer(position, name, ask, ask(recording.inputs[position].tensor)))
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
         self._check_arrays()
@@ -226,6 +230,7 @@ class Run:
     def _result_part(self, value: Any, name: str, flatten: Flattener) -> Structure | None:
         if isinstance(value, torch.Tensor):
             twin = self.recorder.swap(value)
+            self._returned.append(twin)
             position = self.recorder.twins.position_of(twin)
             if position is not None and (not isinstance(twin, StandIn) or has_own_class(value)):
                 return Known(position)
@@ -281,6 +286,17 @@ class Run:
                 raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Do that outside.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
+
+
+def _without_renewals(state: Snapshot) -> list[Change]:
+    """Leaves out scratch space: an empty container that the program fills, and replaces by an empty one."""
+    changes = state.changes()
+    emptied = [c for c in changes if type(c.old) is type(c.value) and isinstance(c.old, dict | list) and not c.value]
+    if not emptied:
+        return changes
+    held, filled = Counter(map(id, state.contents())), {id(holder.target) for holder in state.holders if holder.before}
+    scratch = {id(c.old) for c in emptied if held[id(c.old)] == 1 and id(c.old) not in filled}
+    return [change for change in changes if scratch.isdisjoint((id(change.old), id(change.holder.target)))]
 
 
 def is_root(recorder: Recorder, result: torch.Tensor) -> bool:

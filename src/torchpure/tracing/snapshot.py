@@ -6,8 +6,10 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import chain
 from operator import is_
 from queue import Queue
@@ -34,6 +36,7 @@ from torchpure.tracing.structure import ATOMS
 
 # What a GraphModule keeps about its own code is no state of the program.
 _GRAPH_MODULE_RECORDS = frozenset({"meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec"})
+_WEAK = (weakref.ref, *weakref.ProxyTypes)
 _CACHED: Any = type(functools.lru_cache(abs))
 
 
@@ -94,6 +97,16 @@ class Snapshot:
         self._first = FirstAttributes()
         self.roots = Holder(None, dict(roots), None, "")
         self._queue.append(self.roots)
+        self._walk()
+        self._index()
+
+    def extend(self, name: str, value: Any) -> None:
+        """For code that turns out to run, before it does."""
+        self._is_indexed = False
+        self._visit(value, self.roots, name, ())
+        self._walk()
+
+    def _walk(self) -> None:
         while self._queue:
             while self._queue:
                 holder = self._queue.popleft()
@@ -102,8 +115,6 @@ class Snapshot:
                         self._visit(value, holder, key, ())
             for module, name in self._modules:
                 self._look_into(module, name)
-        self._seen.clear()
-        self._index()
 
     def _add(self, holder: Holder | None) -> None:
         if holder is not None:
@@ -113,6 +124,8 @@ class Snapshot:
 
     def _visit(self, value: Any, parent: Holder, key: Any, indices: tuple[int, ...]) -> None:
         kind: Any = type(value)
+        if kind in _WEAK and (value := _module_behind(value)) is not None:
+            kind = type(value)
         if isinstance(value, tuple):
             for index, item in enumerate(value):
                 if type(item) not in ATOMS:
@@ -178,6 +191,9 @@ class Snapshot:
     def end_run(self) -> None:
         """A call may find streams at any position, and other attributes on a weight."""
         self.streams, self._first = [], FirstAttributes()
+        self._seen.clear()
+        if not self._is_indexed:
+            self._index()
 
     def contents(self) -> list[Any]:
         return [value for holder in (self.roots, *self.holders) for value in holder.before.values()]
@@ -237,6 +253,7 @@ class Snapshot:
 
     def _index(self) -> None:
         """Lays the contents out so that `unchanged` runs at the speed of C."""
+        self._is_indexed = True
         whole = [holder for holder in self.holders if not isinstance(holder, AttributeHolder | ThreadHolder)]
         self._of_threads = [holder for holder in self.holders if type(holder) is ThreadHolder]
         self._empty = [holder.target for holder in whole if not holder.before]
@@ -255,7 +272,7 @@ class Snapshot:
         ]
 
     def unchanged(self) -> bool:
-        if any(self._empty) or list(map(len, self._collections)) != self._lengths:
+        if not self._is_indexed or any(self._empty) or list(map(len, self._collections)) != self._lengths:
             return False
         if self._of_threads and any(holder.changes() for holder in self._of_threads):
             return False
@@ -295,6 +312,14 @@ class Snapshot:
 
 
 _CLASS_RECORDS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "_backward_cls"})
+
+
+def _module_behind(reference: Any) -> torch.nn.Module | None:
+    """A module may refer weakly to its parent."""
+    with suppress(ReferenceError):
+        target = reference() if type(reference) is weakref.ref else getattr(reference.__repr__, "__self__", None)
+        return target if isinstance(target, torch.nn.Module) else None
+    return None
 
 
 def _is_users_class(kind: type) -> bool:

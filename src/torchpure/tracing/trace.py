@@ -50,13 +50,15 @@ class Family:
 class Storage:
     """The memory of one new tensor, or of one input. Inputs that share memory are brought together later."""
 
-    __slots__ = ("address", "capacity", "facts", "origin", "space")
+    __slots__ = ("address", "capacity", "facts", "identity", "origin", "space")
     origin: Handle
 
     def __init__(self, space: Hashable = None, address: Size = 0, capacity: Size | None = None) -> None:
         self.space, self.address = space, address
         """For an input: where its storage starts, in bytes, among others of the same space."""
         self.capacity = capacity
+        self.identity: Hashable = None
+        """For an input: which storage object it has. NumPy can put several on one memory."""
         self.facts = _UNTOUCHED
 
     @property
@@ -197,6 +199,7 @@ class Trace(Graph):
     """Handles whose strides decided what was recorded."""
     reads_requires_grad: bool = False
     reads_grad_mode: bool = False
+    reads_inference_mode: bool = False
     makes_leaves: bool = False
     hooks_an_input: bool = False
     has_restricted_views: bool = False

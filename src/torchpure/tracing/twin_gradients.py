@@ -33,11 +33,14 @@ class _NonLeaf(torch.autograd.Function):
         )
 
 
+def _is_old(tensor: torch.Tensor) -> bool:
+    """Autograd may hold the lock of an earlier capture's stand-in, which `is_leaf` would take."""
+    return isinstance(tensor, StandIn) and tensor.recorder.closed
+
+
 def mirror_autograd(recorder: Recorder, lifted: Lifted) -> None:
     if lifted.tensor.requires_grad:
-        # Autograd may hold the lock of an earlier capture's stand-in, which `is_leaf` would take.
-        is_old = isinstance(lifted.tensor, StandIn) and lifted.tensor.recorder.closed
-        if not is_old and lifted.tensor.is_leaf:
+        if not _is_old(lifted.tensor) and lifted.tensor.is_leaf:
             with torch.inference_mode(lifted.twin.is_inference()):
                 lifted.twin.requires_grad = True  # Inside a function transform, `requires_grad_` would raise.
         else:
@@ -56,14 +59,17 @@ def _give_history(recorder: Recorder, twin: torch.Tensor) -> GradientEdge:
 
 def attach_hooks(twins: Twins) -> None:
     """Before the program runs a backward pass of its own."""
-    for lifted in twins.lifted:
-        if lifted.twin.requires_grad and lifted.tensor.is_leaf and not lifted.has_hooks:
+    for position, lifted in enumerate(twins.lifted):
+        if lifted.twin.requires_grad and not lifted.has_hooks and not _is_old(lifted.tensor):
             lifted.has_hooks = True
-            on_gradient, on_accumulation = tensors.hooks_of(lifted.tensor)
-            for hook in on_gradient:
+            twins.recorder.questions[position, "hooks"] = tensors.hooks_of
+            on_gradient, on_accumulation = hooks = tensors.hooks_of(lifted.tensor)
+            if on_gradient or on_accumulation:
+                twins.recorder.watch("hooks", tuple(map(tuple, hooks)))
+            for hook in () if lifted.has_new_history else on_gradient:
                 lifted.twin.register_hook(hook)
             for hook in on_accumulation:
-                lifted.twin.register_post_accumulate_grad_hook(hook)
+                lifted.twin.register_post_accumulate_grad_hook(lambda twin, hook=hook: hook(twins.show(twin)))
 
 
 def attach_gradient(twins: Twins, twin: torch.Tensor) -> None:

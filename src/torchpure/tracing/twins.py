@@ -24,7 +24,7 @@ from torchpure._torch.symbols import Size, key_of
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout
 from torchpure.tracing import aliases
-from torchpure.tracing.addresses import storage_of, window_of
+from torchpure.tracing.addresses import identity_of, storage_of, window_of
 from torchpure.tracing.facades import Facades
 from torchpure.tracing.standin import StandIn, computed_value
 from torchpure.tracing.structure import ATOMS, Flattener, Leaf, Structure
@@ -233,6 +233,7 @@ class Twins:
         if layout.symbolic:
             self.recorder.trace.shapes.adopt(layout)
         storage = Storage(*storage_of(tensor))
+        storage.identity = identity_of(tensor)
         if is_batched(tensor) or (is_transformed(tensor) and tensors.unwrapped(tensor).dim() != tensor.dim()):
             storage.noting().batched = window_of(tensor)[1]
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
