@@ -367,6 +367,18 @@ HARD_CASES = {
         HISTORY, ["[1:]"], "t = x0.chunk(2)[1]", "u = t.as_strided([2], [3], 2)", NO_GRAD + "t.relu_()", "return u"
     ),
     "piece after a custom write": case(HISTORY, [""], "t = x0.chunk(2)[0]", "fold(x0, x0[0, 0] * 1)", "return t * 1"),
+    "gradient retained for a spoilt view": case(
+        POOL + LEAF, ["[1:]"], NO_GRAD + "t = x0[1]", NO_GRAD + "x0.zero_()", "t.retain_grad()"
+    ),
+    "view under no_grad of a view that became a leaf": case(
+        POOL, [""], "t = x0[1].requires_grad_()", NO_GRAD + "u = t[1:]", "return t * 2, u * 1, u"
+    ),
+    "piece of a new leaf, whose memory is written": case(
+        HISTORY, [""], "t = x0.detach().requires_grad_().split(2)[1]", NO_GRAD + "x0.zero_()", "return t"
+    ),
+    "size of 1 that lowering would take for 2": case(
+        "ramp(2, 3)", ["[1:]"], "x0[: x0.shape[0] // 2, 1] = x0.sum()", dynamic=True
+    ),
     "view of a temporary under no_grad": case(HISTORY, [""], "y = x0 * 2", NO_GRAD + "t = y[1]", "return t"),
     "view under no_grad, then used": case(HISTORY, [""], NO_GRAD + "t = x0[1]", "return t, t * 2"),
     "detached inference tensor written": case(

@@ -130,7 +130,7 @@ def record(
 ) -> Stages:
     passes = Passes(remove, decompositions)
     tracer = tracer_for(fn, args, kwargs, dynamic_shapes, decompositions, assume_branches)
-    stages = Stages(tracer, tracer.record(), passes)
+    stages = tracer.record_for(lambda recording: Stages(tracer, recording, passes))
     given_fake_mode(stages.recording)
     if stages.recording.state.compares_identities:
         stages.recording.needs_distinct = tracer.notices_repeats(stages.recording)

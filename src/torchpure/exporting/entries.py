@@ -35,8 +35,9 @@ def export(
 ) -> ExportedProgram:
     """As `torch.export.export(...).run_decompositions(decompositions or {})`, in one trace. See `capture`."""
     passes = Passes(remove, decompositions)
-    recording = tracer_for(module, args, kwargs, dynamic_shapes, decompositions, assume_branches).record()
-    plan = Plan(module, recording, differentiable=True)
+    tracer = tracer_for(module, args, kwargs, dynamic_shapes, decompositions, assume_branches)
+    plan = tracer.record_for(lambda recording: Plan(module, recording, differentiable=True))
+    recording = plan.recording
     shapes, state = recording.trace.shapes, {member.value for member in plan.interface.members}
     graph = with_lasting_checks(passes.apply(portable(plan.graph, shapes, plan.interface.written, state), shapes))
     guards = guard_code(recording, plan.interface.arguments.slots)
@@ -63,8 +64,8 @@ def to_onnx(
 
     tracer = tracer_for(module, args, kwargs, with_dims_for_names(dynamic_shapes), None, False)
     with announcing_export():
-        recording = tracer.record()
-    plan = Plan(module, recording, differentiable=False)
+        plan = tracer.record_for(lambda recording: Plan(module, recording, differentiable=False))
+    recording = plan.recording
     metadata = Metadata(fake_mode_for(recording), module)
     program = to_onnx_program(plan.graph, recording.trace.shapes, plan.interface, metadata)
     name_axes(program, plan.interface, getattr(tracer, "declarations", {}))

@@ -91,6 +91,14 @@ class _GraftOnView(_Graft):
         return of_value.view_as(of_value)
 
 
+def as_detached(view: Tensor, carrier: Tensor) -> Tensor:
+    return view.detach()
+
+
+def as_cut_off(view: Tensor, carrier: Tensor) -> Tensor:
+    return cut_off(view)
+
+
 def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
     """For a result whose hook is on the carrier. After a write eager would skip the hook, and here autograd raises."""
     if not whole_batch(carrier).requires_grad:

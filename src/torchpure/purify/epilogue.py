@@ -122,7 +122,7 @@ class _Epilogue:
 
     def _from_base(self, handle: Handle) -> Value:
         rule = self.lowering.history_rule(handle)
-        if (base := self._regraded_base(handle)) is not None:
+        if rule is not gradient_rules.as_detached and (base := self._regraded_base(handle)) is not None:
             self.result(base)  # A later write through one of its views must reach the history of the others.
             return self._replay_into(self.returned, handle)
         value = self.replay(handle)
@@ -219,9 +219,11 @@ class _Epilogue:
     def take_spoilt_views(self, results: list[Handle]) -> None:
         """Whether an input shares its version counter with a written one shows only at the call."""
         for view in results:
-            if view not in self.replayed and (written := self.lowering.spoiling(view)):
+            if not (written := self.lowering.spoiling(view)):
+                continue
+            if (base := self._regraded_base(view)) is not None or view not in self.replayed:
                 bases = [self.replay(storage.origin) for storage in written]
-                if view.storage in written and (base := self._regraded_base(view)) is not None:
+                if view.storage in written and base is not None:
                     bases.append(self.result(base))
                 self.step(gradient_rules.shift_versions, bases, FAR)
                 self.returned[view] = self._from_base(view)

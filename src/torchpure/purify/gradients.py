@@ -163,7 +163,7 @@ class GradientLowering(Lowering):
                 return self.edges.read(memory, handle)
             return memory.read(memory.logs[handle.family], handle)
         if (log := memory.logs.get(handle.family.tangents)) is not None:
-            seems = self.before_leaf.get(handle, handle.restricted)
+            seems = self.before_leaf.get(handle, _shows_flag(handle))
             return (self.cut_off if seems else self.without_gradient)(memory.read(log, handle))
         return self.detach(memory.read(first, handle))
 
@@ -220,7 +220,7 @@ class GradientLowering(Lowering):
         value = self.read(handle)
         is_view = bool(call.results) and call.results[0].view is call
         if not call.tracked:
-            if is_view and call.results[0].restricted:
+            if is_view and _shows_flag(call.results[0]):
                 return self.cut_off(value)
             return self.without_gradient(value) if call.tangents else self.detach(value)
         return value if is_view or handle in call.written else self.saved.operand(handle, value)
@@ -329,12 +329,20 @@ class GradientLowering(Lowering):
 
     def history_rule(self, handle: Handle) -> Any:
         if handle in self.before_leaf and handle.parent is not None:
-            return lambda view, _: gradient_rules.cut_off(view) if self.before_leaf[handle] else view.detach()
+            return gradient_rules.as_cut_off if self.before_leaf[handle] else gradient_rules.as_detached
+        if handle.restricted and handle.family.tangents is not handle.family and not _shows_flag(handle):
+            return gradient_rules.as_detached
         if self.edges.is_diverted(handle):
             return gradient_rules.as_hooked_view
         memory = self.memories.get(handle.storage)
         own_family = memory is not None and handle.family in memory.logs
         return gradient_rules.graft if own_family and handle.family is not handle.storage.origin.family else None
+
+
+def _shows_flag(view: Handle) -> bool:
+    """A view taken under `no_grad` seems to require a gradient if its base does. A leaf need not be that base."""
+    leaves = view.storage.facts.made_leaves.items()
+    return view.restricted and all(is_base for leaf, is_base in leaves if leaf.family is view.family.tangents)
 
 
 def _packed(value: Value) -> Any:

@@ -139,7 +139,7 @@ def _use_gradient(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
 
 def _hook(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     mode.recorder.need_autograd()
-    _ = args[0].grad_fn  # PyTorch crashes on a hook for a stale view, unless its history has been renewed.
+    tensors.is_spoilt(args[0])  # Asking renews a stale view's history, without which PyTorch crashes on a hook.
     removable = function(*args, **kwargs)
     gradient_events.add_hook(mode.recorder, args[0], *args[1:], removable=removable, **kwargs)
     return removable

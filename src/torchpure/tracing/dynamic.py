@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
 from torchpure.ops.inference import Shapes
-from torchpure.tracing.record import Tracer
+from torchpure.tracing.record import Lowered, Tracer
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.small_sizes import why_not_served
@@ -130,12 +130,17 @@ class DynamicTracer(Tracer):
     declarations: dict[str, Any] = field(default_factory=dict)
 
     def record(self) -> Recording:
+        return self.record_for(lambda recording: recording)
+
+    def record_for(self, lower: Callable[[Recording], Lowered]) -> Lowered:
         """An example of size 0 or 1 is tried as a larger one, then as it is, then, under `Dim.AUTO`, as static."""
         failures: list[Exception] = []
         for enlarge, small_auto in ((True, True), (False, True), (True, False)):
             symbols = Symbols(self.declarations, self.arguments.leaf_names, enlarge, small_auto)
             try:
-                return self._record_with(symbols)
+                lowered = lower(self._record_with(symbols))
+                _check_small_examples(symbols)
+                return lowered
             except Exception as error:
                 if all(declared.example >= GENERIC for declared in symbols.sizes.values()):
                     raise
@@ -154,14 +159,18 @@ class DynamicTracer(Tracer):
             if declared.required and expression_of(declared.size).is_number:
                 raise _pinned(environment, declared)
         _admit_small_sizes(tracer, recording, symbols)
-        examples = environment.at({_symbol(declared): declared.example for declared in symbols.sizes.values()})
-        examples |= {_symbol(declared): declared.example for declared in symbols.sizes.values()}
-        if any(declared.example < GENERIC for declared in symbols.sizes.values()):
-            for condition, line in expressions.assumptions(environment, set(map(str, examples))):
-                if not condition.xreplace(examples):
-                    cause = f"A dynamic size is 0 or 1 in the example, where {condition} fails."
-                    raise CaptureError(f"{cause}{line} Give a larger example.")
         return recording
+
+
+def _check_small_examples(symbols: Symbols) -> None:
+    given = {_symbol(declared): declared.example for declared in symbols.sizes.values()}
+    if all(example >= GENERIC for example in given.values()):
+        return
+    examples = symbols.environment.at(given) | given
+    for condition, line in expressions.assumptions(symbols.environment, set(map(str, examples))):
+        if not condition.xreplace(examples):
+            cause = f"A dynamic size is 0 or 1 in the example, where {condition} fails."
+            raise CaptureError(f"{cause}{line} Give a larger example.")
 
 
 def _symbol(declared: Declared) -> Any:

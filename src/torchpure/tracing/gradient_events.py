@@ -89,7 +89,7 @@ def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) ->
         is_input = handle is handle.storage.origin and handle.storage.space is not None
         leaf = tensor.handle = handle if is_input else aliases.detached(recorder, handle)
         leaf.family.leaf = leaf.family.requires_grad = recorder.trace.makes_leaves = True
-        leaf.storage.noting().made_leaves[leaf] = not _is_input_view(recorder, leaf)
+        leaf.storage.noting().made_leaves[leaf] = handle.is_base and not _is_input_view(recorder, handle)
         regrade(recorder, gradient_rules.require_gradients if is_input else gradient_rules.as_leaves, [leaf])
 
 

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from torchpure.tracing.lazy_state import LazyState
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Input, Recording, Run
 from torchpure.tracing.session import keeping_switches, session
+
+Lowered = TypeVar("Lowered")
 
 
 @dataclass
@@ -56,6 +58,10 @@ class Tracer:
         originals, prints = {id(alias): id(leaf) for alias, leaf in zip(apart, leaves)}, Fingerprints()
         same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
         return general if same and not general.trace.rebound else recording
+
+    def record_for(self, lower: Callable[[Recording], Lowered]) -> Lowered:
+        """Lowering may assume more of the sizes, and so call for another recording."""
+        return lower(self.record())
 
     def notices_repeats(self, recording: Recording) -> bool:
         """Whether the function does something else when like inputs are one tensor, or might."""
