@@ -222,7 +222,7 @@ def scripted_product(x):
     return (x * x).sin() * x
 
 
-SCRIPTED = torch.jit.script(scripted_product)
+SCRIPTED = torch.jit.script(scripted_product) if hasattr(torch.jit, "script") else scripted_product
 
 LATE_CASES = {
     "nested checkpoints that draw": nested_checkpoints,

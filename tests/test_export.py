@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import inspect
+import io
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -469,3 +471,45 @@ def test_strides_are_guarded_where_they_decide_whether_a_written_tensor_is_a_cop
     module = torchpure.export(lambda x: x.t().contiguous().mul_(2) + x, (torch.ones(2, 2),)).module()
     with pytest.raises(AssertionError, match="Guard failed"):
         module(torch.ones(2, 2).t())
+
+
+class Truncating(torch.nn.Module):
+    def __init__(self, cut):
+        super().__init__()
+        self.cut, self.weight = cut, torch.nn.Parameter(torch.ones(2))
+        self.register_buffer("hidden", torch.zeros(2))
+
+    def forward(self, x):
+        self.hidden = self.cut(self.hidden) + self.weight * x
+        return self.hidden * 2
+
+
+def gradient_over_three_calls(module):
+    return torch.autograd.grad(sum(module(torch.ones(2)).sum() for _ in range(3)), module.weight)[0].tolist()
+
+
+@pytest.mark.parametrize("cut", [torch.detach, lambda hidden: hidden.data])
+def test_detached_state_passes_no_gradient_to_earlier_calls(cut):
+    exported = torchpure.export(Truncating(cut), (torch.ones(2),)).module()
+    assert gradient_over_three_calls(exported) == gradient_over_three_calls(Truncating(cut))
+
+
+def test_state_that_is_detached_in_place_has_no_wrong_gradient():
+    with pytest.raises(RuntimeError, match="not implemented"):
+        gradient_over_three_calls(torchpure.export(Truncating(torch.detach_), (torch.ones(2),)).module())
+
+
+def test_a_rewound_generator_survives_decomposition():
+    def function(x):
+        with torch.random.fork_rng([]):
+            noise = torch.randn(2)
+        return x + noise - torch.randn(2)
+
+    assert torchpure.export(function, (x := torch.zeros(2),)).run_decompositions().module()(x).tolist() == [0, 0]
+
+
+def test_a_pruned_module_runs_once_loaded():
+    model, x, file = prune.l1_unstructured(torch.nn.Linear(4, 4), "weight", 0.3), torch.ones(1, 4), io.BytesIO()
+    torch.export.save(torchpure.export(model, (x,)), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.export.load(file).module()(x), model(x))

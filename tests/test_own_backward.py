@@ -1,6 +1,7 @@
 """Functions that run a backward pass of their own, and the state that backward code reads."""
 
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -206,3 +207,46 @@ def test_a_side_effect_of_a_weights_hook_is_declined():
     with pytest.raises(torchpure.CaptureError, match="changes `log"):
         torchpure.capture(lambda x: (first * x).sum().backward(), (torch.ones(2),))
     assert not log
+
+
+def test_state_that_a_hook_keeps_must_stay_the_same_tensor():
+    state = types.SimpleNamespace(scale=torch.ones(2))
+
+    def function(x):
+        scale = state.scale
+        return hooked(x, lambda given: given * scale)
+
+    program = torchpure.capture(function, (x := weight(),))
+    state.scale.fill_(2)
+    assert torch.autograd.grad(program(x).sum(), x)[0].tolist() == [12, 12]
+    state.scale = torch.ones(2)
+    with pytest.raises(torchpure.GuardError, match="a hook or a context keeps it"):
+        program(x)
+
+
+def test_a_returned_handle_of_a_hook_is_declined():
+    with pytest.raises(torchpure.CaptureError, match="a hook's handle"):
+        torchpure.capture(lambda x: (x * 2).register_hook(torch.neg), (weight(),))
+
+
+def test_functionalize_returns_the_dictionary_that_a_hook_fills():
+    def function(x):
+        seen = {}
+        return hooked(x, lambda given: seen.update(given=given)), seen
+
+    result, seen = torchpure.functionalize(function)(weight())
+    result.sum().backward()
+    assert seen["given"].tolist() == [3, 3]
+
+
+def test_threads_share_the_first_backward_passes_of_a_compiled_program():
+    x = weight()
+    for _ in range(5):
+        program = SUBJECTS["compile"](lambda x: (x.sin(), x * 2), (x,))
+
+        def gradient(index, program=program):
+            return torch.autograd.grad(program(x)[index].sum(), x)[0]
+
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(gradient, [0, 1] * 2))
+        torch.testing.assert_close(found, [x.cos(), torch.full((2,), 2.0)] * 2)

@@ -503,3 +503,20 @@ def test_a_weakly_held_module_is_state(refer):
     parent.p = 0.1
     with pytest.raises(torchpure.GuardError, match=r"expected 0\.5"):
         program(torch.ones(1))
+
+
+def test_the_order_of_a_dictionary_is_state():
+    bank = {"first": torch.zeros(1), "second": torch.ones(1)}
+
+    def rotate(x):
+        key = next(iter(bank))
+        bank[key] = bank.pop(key)
+        return x + bank[key]
+
+    with pytest.raises(torchpure.CaptureError, match="changes `bank"):
+        torchpure.capture(rotate, (x := torch.ones(1),))
+    assert list(bank) == ["first", "second"]
+    program = torchpure.capture(lambda x: x + next(iter(bank.values())), (x,))
+    rotate(x)
+    with pytest.raises(torchpure.GuardError, match="order"):
+        program(x)

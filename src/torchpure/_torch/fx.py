@@ -1,6 +1,7 @@
 """Builds fx graphs without the checks and code generation that our own graphs do not need."""
 
 import linecache
+import threading
 import weakref
 from typing import Any
 
@@ -32,6 +33,7 @@ def allow_symbols(fake_mode: Any) -> None:
 
 
 _NEED_CODE = ("forward", "_code", "__reduce__", "__reduce_package__")
+_GENERATING = threading.RLock()
 
 
 def _forget_source(filename: str) -> None:
@@ -48,11 +50,13 @@ class _Generated:
 
     def __get__(self, instance: Any, owner: type) -> Any:
         own_class = type(self.module)
-        for name in _NEED_CODE:
-            if isinstance(vars(own_class).get(name), _Generated):
-                delattr(own_class, name)
-        self.module.recompile()
-        weakref.finalize(own_class.forward, _forget_source, own_class.forward.__code__.co_filename)
+        with _GENERATING:
+            # Another thread must find `forward` here until the generated one replaces it.
+            if waiting := [name for name in _NEED_CODE[1:] if isinstance(vars(own_class).get(name), _Generated)]:
+                for name in waiting:
+                    delattr(own_class, name)
+                self.module.recompile()
+                weakref.finalize(own_class.forward, _forget_source, own_class.forward.__code__.co_filename)
         return getattr(owner if instance is None and self.name != "_code" else self.module, self.name)
 
 

@@ -3,7 +3,8 @@
 import torch
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+TENSOR_TABLES = ("_parameters", "_buffers")
+MEMBER_TABLES = (*TENSOR_TABLES, "_modules")
 
 
 def is_persistent(owner: torch.nn.Module, buffer_name: str) -> bool:

@@ -13,7 +13,7 @@ from torchpure.errors import GuardError
 from torchpure.tracing.facades import has_own_class
 from torchpure.tracing.holders import MISSING, AttributeHolder, ThreadHolder
 from torchpure.tracing.recording import Input, Recording, rebinds_tensors
-from torchpure.tracing.snapshot import Change
+from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.structure import ATOMS, same_constant
 from torchpure.tracing.subclasses import same_metadata
 
@@ -49,7 +49,7 @@ class State:
         with self.lock:
             changes = self.snapshot.changes()
             for change in changes:
-                _check(change, self.snapshot.probed)
+                _check(change, self.snapshot)
             self.tensors = [_find(given) for given in self.inputs]
             self.snapshot.accept(changes)
 
@@ -79,7 +79,7 @@ def _find(given: Input) -> torch.Tensor:
     return present
 
 
-def _check(change: Change, probed: set[str]) -> None:
+def _check(change: Change, code: Snapshot) -> None:
     old, new, holder = change.old, change.value, change.holder
     if (
         isinstance(old, torch.Tensor)
@@ -91,8 +91,10 @@ def _check(change: Change, probed: set[str]) -> None:
         )
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
+    if isinstance(holder, ThreadHolder) and change.key not in code.names | code.probed:
+        return  # Each thread has others.
     is_attribute = isinstance(holder, AttributeHolder | ThreadHolder) or holder.owner is not holder.target
-    if old is MISSING and is_attribute and not callable(new) and change.key not in probed:
+    if old is MISSING and is_attribute and not callable(new) and change.key not in code.probed:
         return  # The capture could not read an attribute that was not there.
     raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
 

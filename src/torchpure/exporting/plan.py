@@ -37,9 +37,12 @@ class Plan:
         read_at_end = [leaf for leaf in recording.leaves if isinstance(leaf, Handle)] + self.trace.inputs[self.count :]
         self.accesses = accesses_of(self.trace, read_at_end)
         check_limits(recording, self.accesses, self.count)
+        truncated = _truncated_state(recording)
         wanted = [
-            differentiable and is_differentiable(part.dtype) and (index < self.count or part.requires_grad)
-            for index, part in enumerate(recording.parts)
+            differentiable
+            and is_differentiable(part.dtype)
+            and (index < self.count or part.requires_grad or handle in truncated)
+            for index, (handle, part) in enumerate(zip(self.trace.inputs, recording.parts))
         ]
         self.lowering = PortableLowering(self.trace, self.accesses, wanted)
         self.lowering.run()
@@ -150,8 +153,9 @@ class Plan:
                     if holders[new.storage] > 1 and member.value in written:
                         cause = f"The program writes `{path}`, and rebinds it to memory that other state gets too."
                         raise decline(cause, "assign a clone", self._maker_of(new))
-                    if storages[storage_of(part)[:2]] > 1:
-                        member.tensor = copy_of(member.tensor)  # The write must not reach the others.
+                    # The write must not reach other state, and a tensor with a history would be loaded as a leaf.
+                    if storages[storage_of(part)[:2]] > 1 or (member.value is None and not part.is_leaf):
+                        member.tensor = copy_of(member.tensor)
                     if member.value is None:
                         member.value = Value(Layout.of(part))
                         self.graph.inputs.append(member.value)
@@ -180,6 +184,20 @@ class Plan:
         if handle.layout.dense and handle.storage.space is None:
             value = self.builder.with_strides(value, handle.layout)
         return self.lowering.with_failing_gradient(value, self.count)
+
+
+def _truncated_state(recording: Recording) -> set[Handle]:
+    """What the program detaches, and may leave with a history that the next call then meets."""
+    trace = recording.trace
+    detached = {call.args[0].storage for call in trace.nodes if call.op is aten.detach.default}
+    olds = [holder.get(key) for holder, key, _, _ in recording.updates if isinstance(holder, Holder)]
+    rebound = set(map(id, items_in(olds, torch.Tensor)))
+    return {
+        handle
+        for handle, part in zip(trace.inputs, recording.parts)
+        if (handle.storage in detached or handle.storage.facts.detached_in_place)
+        and (id(part) in rebound or handle.storage.facts.tracked_write)
+    }
 
 
 def _fits(new: Handle, old: torch.Tensor) -> bool:

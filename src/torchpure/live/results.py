@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,10 +23,16 @@ def flatten_result(
     recorder: LiveRecorder, result: Any, given: set[int], roots: list[Any] | None
 ) -> tuple[Structure, list[Any]]:
     """Only containers are rebuilt. Stand-ins inside other objects are made real where they are."""
+    filled_later = cache(recorder.backward_code.containers) if roots is None else set
 
     def special(value: Any, name: str) -> Structure | None:
         if not isinstance(value, torch.Tensor):
-            return Constant(name, value) if id(value) in given or pytree.tree_is_leaf(value) else None
+            is_kept = (
+                id(value) in given
+                or pytree.tree_is_leaf(value)
+                or (isinstance(value, dict | list) and id(value) in filled_later())
+            )
+            return Constant(name, value) if is_kept else None
         if id(value) in recorder.twins.originals or not recorder.twins.is_traced(value):
             return Constant(name, recorder.twins.originals.get(id(value), value))
         twin = recorder.swap(value)

@@ -25,3 +25,4 @@ torch.library.register_fake("torchpure::random_state", _any_state, lib=_library)
 torch.library.register_fake("torchpure::set_random_state", lambda state: None, lib=_library)
 random_state: OpOverload = torch.ops.torchpure.random_state.default
 set_random_state: OpOverload = torch.ops.torchpure.set_random_state.default
+torch.fx.node.has_side_effect(set_random_state)

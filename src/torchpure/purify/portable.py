@@ -45,6 +45,8 @@ class PortableLowering(GradientLowering):
         value = super().new_input(index, handle)
         if handle in self.arounds and value.differentiable and self.moving:
             self.doubtful.append(value)  # After a write its gradient goes to the input's base, which is out of reach.
+        if handle.storage.facts.detached_in_place and value.differentiable:
+            self.doubtful.append(value)
         if handle.layout.overlaps_itself and value.differentiable and handle.storage.place in self.moving:
             self.doubtful.append(value)  # A write makes its views stale, and those share out a gradient.
         return value

@@ -6,6 +6,7 @@ recorded when gradients first arrive, since only then are their types known, and
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
@@ -45,6 +46,7 @@ class Training:
         _check(history)
         self.history, self.passes, self.prepare = history, passes, prepare
         self.backwards: dict[Hashable, _Backward] = {}
+        self.lock = threading.RLock()
 
     def call(self, inputs: Sequence[torch.Tensor], parts: Sequence[torch.Tensor], forward: Forward) -> Any:
         """`inputs` are the tensors that the forward pass lifted, and `parts` the plain tensors in them."""
@@ -80,8 +82,9 @@ class Training:
             parts = [part for part, _ in declared]
             key = (repr(structures), *(layout or Layout.of(part) for part, layout in declared))
         kept = [*step.inputs, *saved]
-        if key not in self.backwards or not self.backwards[key].follows_state():
-            self.backwards[key] = _Backward(self, tangents, kept, step.numbers)
+        with self.lock:  # A recording lends the history's stand-ins this call's tensors.
+            if key not in self.backwards or not self.backwards[key].follows_state():
+                self.backwards[key] = _Backward(self, tangents, kept, step.numbers)
         return self.backwards[key].run(tangents, parts, kept, step)
 
 

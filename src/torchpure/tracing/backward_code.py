@@ -86,8 +86,24 @@ class BackwardCode:
                 self.recorder.need_history("a hook or a custom backward keeps a tensor that is computed after it")
             if self.recorder.trace.shapes.has_symbols and items_in(reached.contents(), SYMBOLIC):
                 self.recorder.need_history("a hook or a custom backward keeps a number that differs from call to call")
+            for slots in reached.slots.values():
+                if any(_is_made_by_call(slot.holder) for slot in slots):
+                    self._pin(slots[0].get())
             reached.watch_only(_is_made_by_call)
             callback.undo_changes = reached.undo_changes
+
+    def _pin(self, tensor: torch.Tensor) -> None:
+        """Each call's backward pass would use this very tensor, though the state may have another by then."""
+        recorder = self.recorder
+        if recorder.existed_before(tensor) and id(tensor) not in recorder.argument_ids:
+            if (position := recorder.twins.position_of(recorder.swap(tensor))) is not None:
+                name = "identity (a hook or a context keeps it)"
+                recorder.questions[position, name] = lambda given: given is tensor or not torch.is_grad_enabled()
+
+    def containers(self) -> set[int]:
+        """The ids of those that the code can reach."""
+        reached = (_reached_by(callback.function, attributes, set()) for callback, attributes in self.callbacks)
+        return {id(holder.owner) for snapshot in reached for holder in snapshot.holders}
 
 
 def _reached_by(function: Any, attributes: dict[str, Any], skip: set[int]) -> Snapshot:

@@ -125,8 +125,11 @@ def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
         recorder.without_trace(torch.Tensor.detach_, (tensor,), {}, cause, "Use detach(), or do that outside.")
         tensor.detach_()
         return
-    if real is not None:
-        return  # It has no history to lose, and must get the one that a later write gives it.
+    if real is not None:  # It has no history to lose, and must get the one that a later write gives it.
+        recorder.trace.reads_requires_grad = True
+        for part in parts_of(tensor):
+            recorder.handle_of(part).storage.noting().detached_in_place = True
+        return
     before = [recorder.handle_of(part) for part in parts_of(tensor)]
     tensors.swap_contents(tensor, tensor.detach()) if id(tensor) in recorder.became_views else tensor.detach_()
     for part, handle in zip(parts_of(tensor), before):

@@ -7,14 +7,14 @@ import array
 import enum
 import sys
 import types
-from collections import ChainMap, OrderedDict, UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from torchpure._torch.modules import MEMBER_TABLES
+from torchpure._torch.modules import MEMBER_TABLES, TENSOR_TABLES
 from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
@@ -63,7 +63,7 @@ class Holder:
 
 
 class OrderedHolder(Holder):
-    """For an `OrderedDict`. If its entries have moved, that is one more change, with all the keys as its value."""
+    """If its entries have moved, that is one more change, with all the keys as its value."""
 
     __slots__ = ()
     ORDER = "<order>"
@@ -76,7 +76,7 @@ class OrderedHolder(Holder):
     def write(self, changes: dict[Any, Any]) -> None:
         super().write({key: value for key, value in changes.items() if key is not self.ORDER})
         for key in changes.get(self.ORDER, ()):
-            self.target.move_to_end(key)
+            self.target[key] = self.target.pop(key)
 
 
 class SequenceHolder(Holder):
@@ -186,7 +186,7 @@ def is_plain_object(value: Any) -> bool:
 
 def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
     if isinstance(value, dict):
-        return (OrderedHolder if isinstance(value, OrderedDict) else Holder)(value, value, parent, key)
+        return (Holder if isinstance(key, str) and key in TENSOR_TABLES else OrderedHolder)(value, value, parent, key)
     if isinstance(value, list | deque):
         return SequenceHolder(value, value, parent, key)
     return SetHolder(value, value, parent, key) if isinstance(value, set) else None

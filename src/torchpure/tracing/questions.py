@@ -26,7 +26,7 @@ def questions_in(code: Snapshot, argument: torch.Tensor) -> Iterator[tuple[str, 
         yield name, _attribute(name)
     if code.probed:
         yield "__dict__", lambda tensor: sorted(filter(code.probed.__contains__, vars(tensor)))
-    if {"isinstance", "Parameter"} <= code.names:
+    if code.tests_for_parameters:
         yield "__class__", lambda tensor: isinstance(tensor, torch.nn.Parameter)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
@@ -196,6 +197,7 @@ class Run:
         recording.leaves = [self._handle_of(leaf) for leaf in flatten.leaves]
         recording.leaf_names = flatten.names
         flatten.leaves.clear()  # The flattener is in a cycle, and whatever is alive counts as saved for backward.
+        self.recorder.backward_code.settle(self._kept)
         for position, lifted in enumerate(twins.lifted):
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)
@@ -205,7 +207,6 @@ class Run:
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
         self._check_arrays()
-        self.recorder.backward_code.settle(self._kept)
         if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
             recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
 
@@ -238,6 +239,8 @@ class Run:
             if self.recorder.made is not None and position is None and is_root(self.recorder, twin):
                 structure = Root(self.roots.setdefault(id(twin), (len(self.roots), twin))[0], structure)
             return with_own_class(value, structure, name, flatten)
+        if isinstance(value, RemovableHandle) and id(value) not in self._kept:
+            raise self.decline(f"`{name}` is a hook's handle, and calls would share it.", "Hook the result outside.")
         if id(value) in self._holders:
             self.recording.returns_arguments = True
             return Known(-1 - self._holders[id(value)])

@@ -89,7 +89,7 @@ class Snapshot:
         self.queues: dict[int, Slot] = {}
         self.caches: list[tuple[Any, int]] = []
         """Functions under `lru_cache`, with their misses."""
-        self.compares_identities = False
+        self.compares_identities = self.tests_for_parameters = False
         self._code = code
         self._seen = set(skip)
         self._queue: deque[Holder] = deque()
@@ -245,6 +245,7 @@ class Snapshot:
         self._add(Holder(function, function.__dict__, None, function.__name__))
         reading = bytecode.read(code)
         self.compares_identities |= reading.compares_identities
+        self.tests_for_parameters |= code.co_name != "__init__" and {"isinstance", "Parameter"} <= set(reading.names)
         self.names.update(reading.names)
         self.probed.update(reading.probed)
         self._add_scope(function.__globals__, reading.global_names, "")

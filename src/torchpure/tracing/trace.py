@@ -104,6 +104,8 @@ class StorageFacts:
     """Under `vmap`, the window of the whole batch."""
     made_leaves: dict[Handle, bool] = field(default_factory=dict)
     """Handles that the program makes require a gradient, each with whether autograd takes it for a base."""
+    detached_in_place: bool = False
+    """For an input that had no history to lose in the example."""
     borrowed: bool = False
     """Whether the memory is a NumPy array's, which a frozen program cannot write."""
 
