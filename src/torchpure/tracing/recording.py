@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-import re
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,16 +15,16 @@ from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
+from torchpure.tracing import aftermath
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.facades import has_own_class, with_own_class
-from torchpure.tracing.holders import MISSING, ArrayHolder, Holder
+from torchpure.tracing.holders import MISSING, Holder
 from torchpure.tracing.questions import Answer, questions_in
-from torchpure.tracing.random_stream import GENERATOR_METHODS
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.refits import with_refits
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
 from torchpure.tracing.spending import keep_other_histories
-from torchpure.tracing.standin import TEXT_START, StandIn
+from torchpure.tracing.standin import StandIn
 from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
 from torchpure.tracing.subclasses import take_apart
 from torchpure.tracing.trace import Handle, Trace
@@ -152,20 +148,11 @@ class Run:
         result = self.function(*args, **kwargs)
         if torch.is_grad_enabled() != grad_enabled:
             raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
-        self._check_seed(seed)
+        aftermath.check_seed(self, seed)
         for stream in self.state.advanced():
             raise self.decline(stream.cause.format(stream.name()), stream.remedy)
         with no_function_modes():
             self._finish(result, [name for _, name in named])
-
-    def _check_seed(self, seed: int) -> None:
-        """The generator's own methods cannot be intercepted. Another thread may have seeded it, too."""
-        names, has_draws = self.state.names, (call.effect for call in self.recorder.trace.nodes)
-        if "default_generator" in names and not names.isdisjoint(GENERATOR_METHODS) and any(has_draws):
-            cause = "The program calls a method of `torch.default_generator`, which a capture cannot see."
-            raise self.decline(cause, "Use torch.get_rng_state and torch.set_rng_state, or torchpure.functionalize.")
-        if torch.default_generator.initial_seed() != seed and threading.active_count() == 1:
-            self.recorder.use_generator("manual_seed", torch.manual_seed, ())
 
     def decline(self, cause: str, remedy: str) -> CaptureError:
         return CaptureError(f"{located(cause, _definition_of(self.function))}\n{remedy}")
@@ -181,7 +168,7 @@ class Run:
         for change in self.given.changes():
             structure = None if change.value is MISSING else flatten(change.value, change.name)
             recording.updates.append(Update(positions[id(change.holder)], change.key, structure, change.name))
-        for change in _without_renewals(self.state):
+        for change in aftermath.lasting_changes(self.state):
             if rebinds_tensors(change.old, change.value):
                 recording.updates.append(
                     Update(change.holder, change.key, flatten(change.value, change.name), change.name)
@@ -189,7 +176,7 @@ class Run:
             else:
                 self.state_changes.append(change)
         self._find_gradients(flatten)
-        self._check_texts(flatten.texts)
+        aftermath.check_texts(self, flatten.texts)
         if flatten.cyclic:
             raise self.decline(f"`{flatten.cyclic}` contains itself, so it cannot be rebuilt.", "Return its tensors.")
         keep_other_histories(self.recorder, self._returned)
@@ -206,27 +193,9 @@ class Run:
             recording.answers.append(Answer(position, name, ask, ask(recording.inputs[position].tensor)))
         index = {handle: position for position, handle in enumerate(recording.trace.inputs)}
         recording.identical = [(index[first], index[second]) for first, second in twins.met_twice]
-        self._check_arrays()
+        aftermath.check_arrays(self)
         if any(map(tensors.node_has_hooks, self.recorder.history_nodes)):
             recording.trace.lost_gradient = "the program puts a hook on a `grad_fn`, as a module's backward hook does"
-
-    def _check_texts(self, texts: dict[str, str]) -> None:
-        shapes = self.recording.trace.shapes
-        symbols = set(map(str, shapes.environment.var_to_range)) if texts and shapes.has_symbols else set()
-        for name, text in texts.items():
-            if TEXT_START in text or not symbols.isdisjoint(re.findall(r"z?[su]f?\d+", text)):
-                cause = f"`{name}` is text with a tensor's values or a varying number, and a capture has neither."
-                raise self.decline(cause, "Return the tensor or the number, and format it outside.")
-
-    def _check_arrays(self) -> None:
-        """A capture writes no data, so an array on a written input's memory has shown the program old values."""
-        arrays = [holder for holder in self.state.holders if isinstance(holder, ArrayHolder)]
-        inputs = zip(self.recording.trace.inputs, self.recording.parts)
-        written = [part for handle, part in inputs if handle.storage.facts.written and type(part) is torch.Tensor]
-        for part, array in itertools.product(written, arrays):
-            if part.is_cpu and array.lies_in(part.untyped_storage()):
-                cause = f"The program writes a tensor that shares memory with the array `{array.name('')}`."
-                raise self.decline(cause, "Keep the array out of the function's reach, or give the tensor a copy.")
 
     def _result_part(self, value: Any, name: str, flatten: Flattener) -> Structure | None:
         if isinstance(value, torch.Tensor):
@@ -289,17 +258,6 @@ class Run:
                 raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Do that outside.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
-
-
-def _without_renewals(state: Snapshot) -> list[Change]:
-    """Leaves out scratch space: an empty container that the program fills, and replaces by an empty one."""
-    changes = state.changes()
-    emptied = [c for c in changes if type(c.old) is type(c.value) and isinstance(c.old, dict | list) and not c.value]
-    if not emptied:
-        return changes
-    held, filled = Counter(map(id, state.contents())), {id(holder.target) for holder in state.holders if holder.before}
-    scratch = {id(c.old) for c in emptied if held[id(c.old)] == 1 and id(c.old) not in filled}
-    return [change for change in changes if scratch.isdisjoint((id(change.old), id(change.holder.target)))]
 
 
 def is_root(recorder: Recorder, result: torch.Tensor) -> bool:
