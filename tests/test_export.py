@@ -513,3 +513,28 @@ def test_a_pruned_module_runs_once_loaded():
     torch.export.save(torchpure.export(model, (x,)), file)
     file.seek(0)
     torch.testing.assert_close(torch.export.load(file).module()(x), model(x))
+
+
+def test_a_reentrant_checkpoint_without_a_gradient_in_the_example_gives_no_wrong_one():
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True) + x
+
+    with pytest.warns(UserWarning, match="None of the inputs"):
+        module = torchpure.export(function, (torch.ones(2),)).module()
+    with pytest.raises(RuntimeError, match="not implemented"):
+        module(torch.ones(2, requires_grad=True)).sum().backward()
+
+
+def test_strides_that_the_function_asks_for_are_guarded():
+    module = torchpure.export(lambda x: x + x.is_contiguous(), (torch.ones(2, 2),)).module()
+    with pytest.raises(AssertionError, match="Guard failed"):
+        module(torch.ones(2, 2).t())
+
+
+def test_an_argument_that_is_reordered_exports():
+    def function(items):
+        items["first"] = items.pop("first") * 2
+        return items["first"] + items["second"]
+
+    module = torchpure.export(function, ({"first": torch.ones(1), "second": torch.ones(1)},)).module()
+    assert module({"first": torch.ones(1), "second": torch.ones(1)}) == 3

@@ -379,6 +379,12 @@ HARD_CASES = {
     "size of 1 that lowering would take for 2": case(
         "ramp(2, 3)", ["[1:]"], "x0[: x0.shape[0] // 2, 1] = x0.sum()", dynamic=True
     ),
+    "copied, then written through .data": case(
+        HISTORY, [".detach()", ".clone()"], "t = x0 * 2", "x0.copy_(t)", "t.data.neg_()", "return x1 * 2"
+    ),
+    "copied, then given other data": case(
+        HISTORY, [".detach()", ".clone()"], "t = x0 * 2", "x0.copy_(t)", "t.data = t * 3", "return x1 * 2"
+    ),
     "view of a temporary under no_grad": case(HISTORY, [""], "y = x0 * 2", NO_GRAD + "t = y[1]", "return t"),
     "view under no_grad, then used": case(HISTORY, [""], NO_GRAD + "t = x0[1]", "return t, t * 2"),
     "detached inference tensor written": case(

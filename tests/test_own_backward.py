@@ -184,6 +184,26 @@ def a_gradient_scaler(wrap):
     return first.detach(), scaler.get_scale()
 
 
+def a_method_of_an_argument_as_a_hook(wrap):
+    program = wrap(lambda x, mask: hooked(x, mask.mul), (x := weight(), torch.ones(2)))
+    program(x, torch.tensor([5.0, 7.0])).sum().backward()
+    return x.grad
+
+
+def a_state_that_is_detached_between_steps(wrap):
+    first, state = weight(), types.SimpleNamespace(hidden=torch.zeros(2))
+
+    def step(x):
+        state.hidden = (first * x + state.hidden).tanh()
+        return state.hidden * 2
+
+    program = wrap(step, (torch.ones(2),))
+    for _ in range(2):
+        program(torch.ones(2)).sum().backward()
+        state.hidden.detach_()
+    return first.grad
+
+
 STORIES = [item for name, item in list(globals().items()) if name.startswith(("a_", "an_", "anomaly"))]
 
 

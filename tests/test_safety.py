@@ -520,3 +520,45 @@ def test_the_order_of_a_dictionary_is_state():
     rotate(x)
     with pytest.raises(torchpure.GuardError, match="order"):
         program(x)
+
+
+def test_a_renamed_key_is_a_change():
+    def rename(batch):
+        batch["labels"] = batch.pop("label")
+
+    state, batch = {"relu": True}, {"label": torch.ones(1)}
+    program = torchpure.capture(rename, (batch,))
+    assert list(batch) == ["label"]
+    program(batch)
+    assert list(batch) == ["labels"]
+    program = torchpure.capture(lambda x: x + ("relu" in state), (torch.ones(1),))
+    state["tanh"] = state.pop("relu")
+    with pytest.raises(torchpure.GuardError):
+        program(torch.ones(1))
+
+
+def test_a_dictionary_with_tensors_for_keys_is_restored():
+    averages = {torch.ones(2): torch.ones(2) for _ in range(2)}
+    before = list(averages.items())
+
+    def function(x):
+        averages[before[0][0]] = averages.pop(before[0][0]) + x
+
+    torchpure.capture(function, (torch.ones(2),))
+    assert all(pair[0] is old[0] and pair[1] is old[1] for pair, old in zip(averages.items(), before, strict=True))
+
+
+def test_the_order_of_keywords_is_guarded_if_the_function_loops_over_them():
+    given = {"first": torch.zeros(1), "second": torch.ones(1)}
+    other = dict(reversed(given.items()))
+    assert torchpure.capture(lambda **parts: parts["first"] - parts["second"], (), given)(**other) == -1
+    with pytest.raises(torchpure.GuardError, match="in that order"):
+        torchpure.capture(lambda **parts: torch.cat(list(parts.values())), (), given)(**other)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.unsqueeze_(0), lambda x: x.resize_(1)])
+def test_a_leaf_keeps_its_metadata_in_a_call_with_more_gradients_than_the_example(change):
+    program, leaf = torchpure.capture(change, (torch.ones(2),)), torch.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="a leaf Variable"):
+        program(leaf)
+    assert leaf.shape == (2,)

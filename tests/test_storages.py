@@ -103,3 +103,14 @@ def test_a_window_outside_its_storage_can_be_caught():
 
     for candidate in (None, torchpure.functionalize(function)):
         assert torchpure.check(function, (pool(),), candidate=candidate).ok
+
+
+def test_a_symbolic_tracer_sees_how_sizes_are_worked_out():
+    def function(x):
+        y = x * 1
+        y[:, 1:] *= 2
+        y.as_strided([2], [4], 0).zero_()
+        return y
+
+    module = make_fx(torchpure.functionalize(function), tracing_mode="symbolic")(torch.ones(4, 2))
+    torch.testing.assert_close(module(torch.ones(5, 2)), function(torch.ones(5, 2)))

@@ -3,8 +3,8 @@
 import torch
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-TENSOR_TABLES = ("_parameters", "_buffers")
-MEMBER_TABLES = (*TENSOR_TABLES, "_modules")
+BUFFER_TABLE = "_buffers"
+MEMBER_TABLES = ("_parameters", BUFFER_TABLE, "_modules")
 
 
 def is_persistent(owner: torch.nn.Module, buffer_name: str) -> bool:

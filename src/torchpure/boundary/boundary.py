@@ -118,6 +118,10 @@ class Boundary:
         for position, name, ask, value in self.recording.answers:
             if not same_constant(value, ask(entry.tensors[position])):
                 raise mismatch(f"{self.recording.inputs[position].name}.{name}", "the example's value", "another")
+        for position, tensor in () if verdict.wanted is None else self.recording.pinned.items():
+            if entry.tensors[position] is not tensor:
+                expected = "the example's tensor, since a hook or a context keeps it without `save_for_backward`"
+                raise mismatch(self.recording.inputs[position].name, expected, "another")
         for sources, targets in self.trace.differentiations:
             if descends(entry.tensors, sources, targets):
                 raise GuardError(f"{DESCENDS} {DESCENDS_REMEDY}")

@@ -85,6 +85,7 @@ class OverlapGuard:
         self.hooked_bases = list(hooked) if self.written else []
         # A write to any view of a base changes the way that a gradient takes through a window or a hook.
         noted = [access.handle.storage.facts for access in accesses]
+        self.no_leaves = [index for index, facts in enumerate(noted) if facts.tracked_write or facts.forbids_leaf]
         watching = [i for i, facts in enumerate(noted) if facts.windows or facts.hooked or accesses[i].has_exposed_view]
         self.relatives = [*self.merged, *((i, j) for i in watching for j in self.moving if i != j)]
         """Pairs of inputs for which it matters whether they are views of one tensor."""
@@ -257,10 +258,8 @@ class OverlapGuard:
         for index in self.hooked_bases:
             if tensors.base_of(parts[index]) is not parts[index]:
                 raise mismatch(self.names[index], "a tensor that is no view, since the program hooks it", "a view")
-        for index in self.written:
-            tensor = parts[index]
-            tracked = self.accesses[index].handle.storage.facts.tracked_write
-            if tracked and tensor.requires_grad and tensors.base_of(tensor).is_leaf:
+        for index in self.no_leaves:
+            if (tensor := parts[index]).requires_grad and tensors.base_of(tensor).is_leaf:
                 raise RuntimeError(
                     f"{self.names[index]}: a leaf Variable that requires grad is being used in an in-place operation."
                 )

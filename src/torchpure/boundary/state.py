@@ -11,7 +11,7 @@ import torch
 
 from torchpure.errors import GuardError
 from torchpure.tracing.facades import has_own_class
-from torchpure.tracing.holders import MISSING, AttributeHolder, ThreadHolder
+from torchpure.tracing.holders import MISSING, AttributeHolder, OrderedHolder, ThreadHolder
 from torchpure.tracing.recording import Input, Recording, rebinds_tensors
 from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.structure import ATOMS, same_constant
@@ -91,6 +91,10 @@ def _check(change: Change, code: Snapshot) -> None:
         )
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
+    if change.key is OrderedHolder.ORDER:
+        raise GuardError(
+            f"{holder.name('')}: expected its entries in the example's order. Capture again in this state."
+        )
     if isinstance(holder, ThreadHolder) and change.key not in code.names | code.probed:
         return  # Each thread has others.
     is_attribute = isinstance(holder, AttributeHolder | ThreadHolder) or holder.owner is not holder.target

@@ -13,7 +13,7 @@ import torch
 
 from torchpure._torch import node_definition, pytree
 from torchpure.tracing.facades import Subclassed, without_own_class
-from torchpure.tracing.holders import MISSING
+from torchpure.tracing.holders import MISSING, OrderedHolder
 from torchpure.tracing.recording import Recording, snapshot_of_arguments
 from torchpure.tracing.refits import Refitted
 from torchpure.tracing.structure import Constant, Flattener, Instance, Known, Leaf, Repeated, Structure, Tree
@@ -219,7 +219,7 @@ def flat_results(recording: Recording) -> Flat:
     position, assigned = recording.result_count, set[int]()
     try:
         for holder, key, structure, _ in recording.updates:
-            if isinstance(holder, int):
+            if isinstance(holder, int) and key is not OrderedHolder.ORDER:
                 former.differs = True
                 snapshot.holders[holder].write({key: MISSING if structure is None else _Assigned(structure, position)})
                 count = 0 if structure is None else _count_leaves(structure)

@@ -33,6 +33,8 @@ def guard_code(recording: Recording, slots: list[Slot]) -> list[str]:
     sensitive = with_strides_that_matter(recording)
     for code, handle in tensors:
         layout, facts = handle.layout, handle.storage.facts
+        if layout.dtype.is_complex and handle.storage in sensitive:
+            conditions.append(f"{code}.is_conj() == {layout.conjugate}")
         if facts.offset_matters:
             supplied.append((f"{code}.storage_offset()", handle.offset))
         if handle.storage in sensitive and layout.contiguous:

@@ -27,7 +27,8 @@ def with_strides_that_matter(recording: Recording) -> set[Storage]:
 
 def _sources_of_strides(recording: Recording) -> set[Storage]:
     """Walks backwards, from each result whose strides matter to the operands that it takes them from."""
-    trace, found = recording.trace, set[Storage]()
+    trace = recording.trace
+    found = {handle.storage for handle in trace.stride_readers if handle.storage.facts.strides_asked}
     used_later: dict[Storage, set[Handle]] = {}
 
     def note_uses(items: list[Handle]) -> None:

@@ -53,6 +53,8 @@ def make_real(recorder: LiveRecorder) -> dict[int, torch.Tensor]:
     """Stand-ins that the function left in Python state become their values. Returns each by its value's old id."""
     callers = set(map(id, recorder.twins.originals.values()))
     replaced: dict[int, torch.Tensor] = {}
+    # Of the stand-ins for one value, the first gets the value itself and the others a view.
+    recorder.settled.sort(key=lambda reference: not getattr(reference(), "is_autograds", True))
     while recorder.settled:
         standin = recorder.settled.pop()()
         if type(standin) is not StandIn or (value := standin.computed) is None:

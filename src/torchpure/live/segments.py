@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchpure._torch.dispatch import is_under_transform, no_function_modes
+from torchpure._torch.dispatch import is_under_transform, no_function_modes, without_dispatch_modes
 from torchpure._torch.tensors import is_spoilt
 from torchpure.boundary.overlap import OverlapGuard, from_bases
 from torchpure.boundary.strides import batches_first
@@ -17,6 +18,7 @@ from torchpure.ir.interpreter import as_function
 from torchpure.ops.gradient_rules import cut_off
 from torchpure.passes.pipeline import Passes
 from torchpure.passes.saving import gather_saving_blocks
+from torchpure.passes.symbols import bind_symbols
 from torchpure.purify.epilogue import finish
 from torchpure.purify.gradients import GradientLowering
 from torchpure.purify.lowering import Lowering
@@ -26,7 +28,11 @@ from torchpure.tracing.trace import Handle, Trace, is_differentiable
 
 def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], passes: Passes) -> Sequence[Any]:
     """Returns the value of each handle."""
-    accesses, transformed = accesses_of(trace, ()), is_under_transform()
+    # A tracer around the call has not seen the recording's arithmetic on sizes, so the graph must repeat that.
+    unseen = without_dispatch_modes if trace.shapes.has_symbols else nullcontext
+    with unseen():
+        accesses = accesses_of(trace, ())
+    transformed = is_under_transform()
     with no_function_modes():
         flags = [is_differentiable(part.dtype) if transformed else part.requires_grad for part in parts]
     differentiable = transformed or (torch.is_grad_enabled() and (any(flags) or trace.makes_leaves))
@@ -35,15 +41,19 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     overlap = OverlapGuard(accesses, ())
     views = overlap.moving_views(parts) if differentiable else ()
     lowering = GradientLowering(trace, accesses, flags, views) if differentiable else Lowering(trace, accesses)
-    lowering.run()
-    lowered = finish(lowering, handles)
+    with unseen():
+        lowering.run()
+        lowered = finish(lowering, handles)
+        graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
+        if trace.shapes.has_symbols:
+            with suppress(CaptureError):  # A symbol that no input shows is the tracer's own.
+                graph = bind_symbols(graph, trace.shapes)
     around = overlap.surroundings(parts) + from_bases(parts, views)
     around += trace.numbers
     inputs = overlap.protected(parts) if differentiable else parts
     if differentiable and trace.has_restricted_views:  # The graph itself rejects each use of a spoilt view's history.
         inputs = [cut_off(part).clone() if is_spoilt(part) else part for part in inputs]
     inputs = batches_first(inputs, trace.inputs) if transformed else inputs
-    graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
     outputs = as_function(gather_saving_blocks(graph) if differentiable else graph)(*inputs, *around)
     return as_function(lowered.epilogue)(*parts, *around, *outputs)
 

@@ -223,7 +223,8 @@ class GradientLowering(Lowering):
             if is_view and _shows_flag(call.results[0]):
                 return self.cut_off(value)
             return self.without_gradient(value) if call.tangents else self.detach(value)
-        return value if is_view or handle in call.written else self.saved.operand(handle, value)
+        is_passed_on = is_view or call.op is aten.copy_.default  # So nothing is saved, and later calls get this value.
+        return value if is_passed_on or handle in call.written else self.saved.operand(handle, value)
 
     def overwritten(self, call: Call, handle: Handle, value: Value) -> Value:
         return self.saved.operand(handle, value) if call.tracked and not self.portable else value

@@ -159,6 +159,7 @@ def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args
     if resizes:
         shape = args[1].layout.shape if isinstance(args[1], Handle) else args[1]
         new = _resize(recorder, handle, shape, kwargs.get("memory_format"))
+        handle.storage.noting().forbids_leaf |= new is not handle and handle is handle.storage.origin
     elif facts.name == "set_":
         new = _set(recorder, facts, args, kwargs)
     elif (view := with_same_arguments(facts.op, facts.name.removesuffix("_"))) is not None:
@@ -181,7 +182,9 @@ def note_reshaped(recorder: Recorder, new: Handle, requires_grad: bool = False) 
         raise RuntimeError("a view of a leaf Variable that requires grad is being used in an in-place operation.")
     if (requires_grad or family.requires_grad) and not new.view.tracked and facts_of(new.view.op).name in _MOVING:
         recorder.trace.lost_gradient = "it transposes a tensor in place under no_grad, unseen by that tensor's history"
-    noted, new.view.tracked = new.storage.noting(), True
+    noted = new.storage.noting()
+    noted.forbids_leaf |= new.view.tracked and family is new.storage.origin.family
+    new.view.tracked = True
     noted.reshaped[new] = with_same_arguments(new.view.op, f"{facts_of(new.view.op).name}_")
     if family.versioned:
         noted.last_write = len(recorder.trace.nodes) - 1

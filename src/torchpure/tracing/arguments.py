@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from torchpure.errors import GuardError
+from torchpure.ir.origin import is_library
+from torchpure.tracing import bytecode
 from torchpure.tracing.facades import argument_of_own_class
 from torchpure.tracing.structure import Flattener
 
@@ -28,6 +30,8 @@ class Arguments:
         self.signature = _signature_of(function)
         self.count, self.keywords = len(args), list(kwargs)
         self.names = names or _positional_names(self.signature, len(args)) + self.keywords
+        self.ordered = _in_order(function, self.signature, self.keywords)
+        """The keywords whose order the function sees."""
         self.values = [*args, *kwargs.values()]
         self.flatten(lambda name: numbers)
 
@@ -54,6 +58,8 @@ class Arguments:
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """Another call's values in the example's order, however it passes them."""
+        if self.ordered and (order := [name for name in kwargs if name in self.ordered]) != self.ordered:
+            raise GuardError(f"Expected the keywords {self.ordered} in that order, but got {order}. Pass them so.")
         if len(args) == self.count and len(kwargs) == len(self.keywords):
             if not kwargs:
                 return args
@@ -71,6 +77,14 @@ def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except (TypeError, ValueError):  # Most of torch's own functions have none.
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _in_order(function: Any, signature: inspect.Signature, keywords: list[str]) -> list[str]:
+    """Those that go to `**kwargs`, if the function loops over that."""
+    rest = next((p.name for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD), None)
+    extra = [name for name in keywords if name not in signature.parameters]
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None) if extra[1:] else None
+    return extra if code and not is_library(code.co_filename) and rest in bytecode.read(code).looped else []
 
 
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:

@@ -39,6 +39,8 @@ class BackwardCode:
         """Each with its context's attributes."""
         self.cells: list[Holder] = []
         """The variables that checkpointed functions close over."""
+        self.pinned: dict[int, torch.Tensor] = {}
+        """State that the code keeps for itself, by its position among the inputs."""
         self.unmarked_start = sys.maxsize
         """The position of the first checkpoint that has left no marks, since the caller has turned gradients off."""
 
@@ -97,8 +99,7 @@ class BackwardCode:
         recorder = self.recorder
         if recorder.existed_before(tensor) and id(tensor) not in recorder.argument_ids:
             if (position := recorder.twins.position_of(recorder.swap(tensor))) is not None:
-                name = "identity (a hook or a context keeps it)"
-                recorder.questions[position, name] = lambda given: given is tensor or not torch.is_grad_enabled()
+                self.pinned[position] = tensor
 
     def containers(self) -> set[int]:
         """The ids of those that the code can reach."""
@@ -107,6 +108,8 @@ class BackwardCode:
 
 
 def _reached_by(function: Any, attributes: dict[str, Any], skip: set[int]) -> Snapshot:
+    if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
+        function = owner
     return Snapshot([("", function), *attributes.items()], skip=skip)
 
 

@@ -20,6 +20,8 @@ class Reading(NamedTuple):
     imports: list[str]
     probed: list[str]
     """The attributes that it may ask for with `hasattr` or `getattr`, and so tell that they are missing."""
+    looped: list[str]
+    """The variables that the code itself loops over, or asks for their keys, values or items."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,4 +41,6 @@ def read(code: types.CodeType) -> Reading:
         imports, probed = imports + inner.imports, probed + inner.probed
         compares |= inner.compares_identities
     catches = any(step.opname == "CHECK_EXC_MATCH" for step in steps)
-    return Reading(list(dict.fromkeys(names)), list(dict.fromkeys(global_names)), compares, catches, imports, probed)
+    looped = [a.argval for a, b in pairwise(steps) if b.opname == "GET_ITER" or b.argval in ("keys", "values", "items")]
+    names, global_names = list(dict.fromkeys(names)), list(dict.fromkeys(global_names))
+    return Reading(names, global_names, compares, catches, imports, probed, looped)

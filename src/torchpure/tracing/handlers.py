@@ -34,7 +34,10 @@ def _own_method(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, A
 
 
 def _read_strides(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    mode.recorder.trace.stride_readers.add(mode.recorder.handle_of(args[0]))
+    recorder, handle = mode.recorder, mode.recorder.handle_of(args[0])
+    recorder.trace.stride_readers.add(handle)
+    if function in (Tensor.stride, Tensor.is_contiguous) and function.__name__ in recorder.names:
+        handle.storage.noting().strides_asked = True
     return function(*args, **kwargs)
 
 

@@ -7,14 +7,15 @@ import array
 import enum
 import sys
 import types
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from torchpure._torch.modules import MEMBER_TABLES, TENSOR_TABLES
+from torchpure._torch.modules import BUFFER_TABLE, MEMBER_TABLES
 from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
@@ -43,9 +44,15 @@ class Holder:
         """A key whose value is `MISSING` is removed."""
         for key, value in changes.items():
             if value is MISSING:
-                self.target.pop(key, None)
+                self.remove(key)
             else:
                 self.target[key] = value
+
+    def remove(self, key: Any) -> Any:
+        """A subclass may forbid that, as Hugging Face's outputs do."""
+        if (value := dict.get(self.target, key, MISSING)) is not MISSING:
+            (OrderedDict if isinstance(self.target, OrderedDict) else dict).__delitem__(self.target, key)
+        return value
 
     def changes(self) -> dict[Any, Any]:
         now, before = self.read(), self.before
@@ -70,13 +77,14 @@ class OrderedHolder(Holder):
 
     def changes(self) -> dict[Any, Any]:
         found, keys = super().changes(), tuple(self.target)
-        unmoved = (key for key in self.before | found if key in self.target)
-        return found if keys == tuple(unmoved) else found | {self.ORDER: keys}
+        places = {key: place for place, key in enumerate(self.before | found)}  # `==` would fail on tensors.
+        moved = any(places[first] > places[second] for first, second in pairwise(keys))
+        return found | {self.ORDER: keys} if moved else found
 
     def write(self, changes: dict[Any, Any]) -> None:
         super().write({key: value for key, value in changes.items() if key is not self.ORDER})
         for key in changes.get(self.ORDER, ()):
-            self.target[key] = self.target.pop(key)
+            self.target[key] = self.remove(key)
 
 
 class SequenceHolder(Holder):
@@ -186,7 +194,7 @@ def is_plain_object(value: Any) -> bool:
 
 def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
     if isinstance(value, dict):
-        return (Holder if isinstance(key, str) and key in TENSOR_TABLES else OrderedHolder)(value, value, parent, key)
+        return (Holder if isinstance(key, str) and key == BUFFER_TABLE else OrderedHolder)(value, value, parent, key)
     if isinstance(value, list | deque):
         return SequenceHolder(value, value, parent, key)
     return SetHolder(value, value, parent, key) if isinstance(value, set) else None

@@ -79,6 +79,8 @@ class Recording:
     needs_distinct: bool = False
     """Whether the program would notice if an argument were also another input."""
     answers: list[Answer] = field(default_factory=list)
+    pinned: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The inputs that a backward pass needs to be these very tensors."""
     setup: list[Change] = field(default_factory=list)
     """A lazy initialisation, which the first call applies."""
     cleared_gradients: set[int] = field(default_factory=set)
@@ -185,6 +187,7 @@ class Run:
         recording.leaf_names = flatten.names
         flatten.leaves.clear()  # The flattener is in a cycle, and whatever is alive counts as saved for backward.
         self.recorder.backward_code.settle(self._kept)
+        recording.pinned = self.recorder.backward_code.pinned
         for position, lifted in enumerate(twins.lifted):
             recording.inputs.append(self._input_of(lifted, argument_names[position : position + 1]))
             self._note_rebinding(lifted, recording.inputs[-1].name)

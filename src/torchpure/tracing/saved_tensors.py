@@ -9,9 +9,12 @@ import torch
 from torch.utils.checkpoint import check_backward_validity, checkpoint
 
 from torchpure._torch.autograd import CheckpointHooks, RecomputationHooks
+from torchpure.errors import GuardError
+from torchpure.ir.graph import items_in
 from torchpure.ir.origin import is_library
-from torchpure.ops.gradient_rules import Saving, end_of_saving
+from torchpure.ops.gradient_rules import Saving, end_of_saving, reject_history
 from torchpure.tracing import bytecode
+from torchpure.tracing.standin import StandIn
 from torchpure.tracing.trace import Call, Handle
 
 if TYPE_CHECKING:
@@ -70,6 +73,9 @@ def reentrant_checkpoint(recorder: Recorder, function: Any, preserve_rng_state: 
         if _hides_a_history(recorder):
             cause = "A reentrant checkpoint follows a write that gives a history to inputs that share a base."
             raise recorder.refusal(cause, "Pass use_reentrant=False.")
+        for operand in items_in(recorder.swap(args), StandIn) if recorder.grad_mode.tracks() else ():
+            rejection = GuardError, "A reentrant checkpoint had no gradient at capture.", recorder.handle_of(operand)
+            recorder.add(reject_history, rejection, {})
         with torch.no_grad():
             return function(*args)
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state, early_stop=False)

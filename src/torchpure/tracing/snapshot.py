@@ -263,6 +263,7 @@ class Snapshot:
             for holder in whole
             if holder.before
         ]
+        self._collections += [holder.target for holder in whole if holder.before and type(holder) is OrderedHolder]
         self._contents = list(chain.from_iterable(self._collections))
         self._lengths = list(map(len, self._collections))
         self._attributes = [

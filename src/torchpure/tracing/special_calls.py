@@ -53,7 +53,9 @@ def _detach(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
         return recorder.record(facts_of(op), args, kwargs)
     # Autograd is saving or restoring a tensor, and gives the copy the same history.
     with torch.inference_mode(args[0].is_inference()):
-        return recorder.standin_for(recorder.handle_of(args[0]))
+        copy = recorder.standin_for(recorder.handle_of(args[0]))
+    copy.is_autograds = True
+    return copy
 
 
 def _as_strided_copy(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -27,6 +27,8 @@ class StandIn(Shell):
     """None once `functionalize` has computed the value, until the tensor is used again."""
     recorder: Recorder
     computed: torch.Tensor | None = None
+    is_autograds: bool = False
+    """Whether it is a copy that autograd has made, to save or restore a tensor."""
     was_bypassed: bool = False
     """Under `functionalize`: whether the gradients of its earlier uses do not pass through its computed value."""
     temporary: tuple[Any, Handle] | None = None

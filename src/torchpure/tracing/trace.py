@@ -100,6 +100,10 @@ class StorageFacts:
     grown_from: Size | None = None
     """The capacity before `resize_` raised it."""
     offset_matters: bool = False
+    strides_asked: bool = False
+    """Whether the user's own code has asked for a handle's strides."""
+    forbids_leaf: bool = False
+    """Whether metadata changes in a way that autograd forbids for a leaf that requires a gradient."""
     batched: Window | None = None
     """Under `vmap`, the window of the whole batch."""
     made_leaves: dict[Handle, bool] = field(default_factory=dict)
