@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchpure
+from tests import DEVICE
 from tests.conformance import judge
 from torchpure.ir.graph import Value, items_in, map_nest
 from torchpure.layout.layout import Layout
@@ -50,7 +51,7 @@ def operators() -> dict[str, Any]:
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     lists = [found for name, found in vars(database).items() if name.startswith("foreach_") and name.endswith("_db")]
     infos = itertools.chain(database.op_db, *lists)
-    return {info.full_name: info for info in infos if info.supported_dtypes("cpu") and "jiterator" not in info.name}
+    return {info.full_name: info for info in infos if info.supported_dtypes(DEVICE) and "jiterator" not in info.name}
 
 
 @cache
@@ -144,18 +145,18 @@ def spread(items: list[Any], count: int) -> list[Any]:
 
 
 def samples_of(info: Any, dtype: torch.dtype, count: int, gradients: bool = False) -> list[Sample]:
-    if dtype not in info.supported_dtypes("cpu"):
+    if dtype not in info.supported_dtypes(DEVICE):
         return []
     torch.manual_seed(0)
     options = {"num_input_tensors": [3]} if info.name.startswith("_foreach") else {}
-    made = itertools.islice(info.sample_inputs_func(info, "cpu", dtype, gradients, **options), 60)
+    made = itertools.islice(info.sample_inputs_func(info, DEVICE, dtype, gradients, **options), 60)
     samples = [Sample(sample.input, sample.args, sample.kwargs) for sample in made]
     small = [s for s in samples if all(is_plain(tensor) and tensor.numel() < 20_000 for tensor in s.tensors)]
     return spread(small, count)
 
 
 def main_dtype(info: Any) -> torch.dtype:
-    supported = info.supported_dtypes("cpu")
+    supported = info.supported_dtypes(DEVICE)
     return next((d for d in (torch.float32, torch.int64, torch.complex64) if d in supported), min(supported, key=str))
 
 
@@ -242,7 +243,9 @@ def out_trials(info: Any, count: int) -> Iterator[Trial]:
         return Trial(f"out {label}", program, [*outs, *sample.tensors], subject)
 
     def converted(dtype: torch.dtype) -> Any:
-        return lambda tensor: torch.zeros(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+        return lambda tensor: tensor.new_zeros(
+            tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype
+        )
 
     if not info.supports_out or info.name.startswith("_foreach") or info.name in UNSAFE_OUTS:
         return
@@ -274,7 +277,7 @@ def alias_trials(info: Any, count: int) -> Iterator[Trial]:
 
 
 def error_trials(info: Any, count: int) -> Iterator[Trial]:
-    errors = list(info.error_inputs_func(info, "cpu")) if info.error_inputs_func else []
+    errors = list(info.error_inputs_func(info, DEVICE)) if info.error_inputs_func else []
     for index, error in enumerate(spread(errors, 4 * count)):
         sample = Sample(error.sample_input.input, error.sample_input.args, error.sample_input.kwargs)
         if all(is_plain(tensor) and tensor.numel() < 20_000 for tensor in sample.tensors):
@@ -292,7 +295,7 @@ def autocast_trials(info: Any, count: int) -> Iterator[Trial]:
     for sample in samples_of(info, torch.float32, 1, True) if wanted else ():
         if all(map(is_plain, judge.tensors(eagerly(sample, info.op)))):
             yield Trial(
-                "autocast", partial(torch.autocast("cpu")(sample.call), info.op), sample.tensors, "capture", True
+                "autocast", partial(torch.autocast(DEVICE)(sample.call), info.op), sample.tensors, "capture", True
             )
 
 
@@ -315,9 +318,9 @@ def module_trials(name: str, count: int) -> Iterator[Trial]:
     info = modules()[name]
     for training in (True, False):
         torch.manual_seed(0)
-        inputs = info.module_inputs_func(info, "cpu", torch.float32, training, training)
+        inputs = info.module_inputs_func(info, DEVICE, torch.float32, training, training)
         for index, given in enumerate(spread([given for given in inputs if given.forward_input], count)):
-            module = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs)
+            module = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs).to(DEVICE)
             sample = Sample(given.forward_input.args, given.forward_input.kwargs)
             caller = Caller(module, sample).train(training)
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):

@@ -46,7 +46,7 @@ def tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 @dataclass
@@ -67,6 +67,8 @@ def observe(run: Fn, fn: Fn, args: tuple[Any, ...], gradients: bool) -> Seen:
     try:
         result = run(*args)
         seen.values["the next random number"] = torch.rand(())
+        if torch.cuda.is_initialized():
+            seen.values["the next random number on the GPU"] = torch.rand((), device="cuda")
         state = [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
         given = tensors(args) + state
         if gradients:
@@ -104,7 +106,7 @@ def gradients_of(result: Any, given: list[torch.Tensor]) -> dict[str, Any]:
     leaves = {id(leaf): leaf for t in given for leaf in leaves_under(t)}
     if not roots or not leaves:
         return {"differentiable": False}
-    weights = [torch.arange(1, t.numel() + 1).view(t.shape).to(t.dtype) / t.numel() for t in roots]
+    weights = [torch.arange(1, t.numel() + 1).view(t.shape).to(t.device, t.dtype) / t.numel() for t in roots]
     loss = sum((t * w * (1 + 2j if t.is_complex() else 1)).sum().real for t, w in zip(roots, weights))
     wrt = list(leaves.values())
     grads = torch.autograd.grad(loss, wrt, allow_unused=True, materialize_grads=True, retain_graph=True)

@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+from tests import DEVICE
+
 
 def ramp(*shape, dtype=torch.float32):
-    numbers = (torch.arange(torch.Size(shape).numel()) * 5 % 13 - 4).view(shape)
+    numbers = (torch.arange(torch.Size(shape).numel(), device=DEVICE) * 5 % 13 - 4).view(shape)
     return torch.complex(numbers + 0.0, 1.0 - numbers) if dtype.is_complex else numbers.to(dtype, copy=True)
 
 
@@ -104,12 +106,13 @@ def fused_sgd(weight, gradient, momentum):
 
 def fused_adam(weight, gradient, mean):
     options = {"beta1": 0.5, "beta2": 0.5, "weight_decay": 0.0, "eps": 1.0, "amsgrad": False, "maximize": False}
-    torch._fused_adam_([weight], [gradient], [mean], [torch.ones_like(mean)], [], [torch.ones(())], lr=1.0, **options)
+    steps = torch.ones((), device=DEVICE)
+    torch._fused_adam_([weight], [gradient], [mean], [torch.ones_like(mean)], [], [steps], lr=1.0, **options)
 
 
 def unscale(gradient):
-    found = torch.zeros(1)
-    torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, torch.full((1,), 2.0))
+    found = torch.zeros(1, device=DEVICE)
+    torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, torch.full((1,), 2.0, device=DEVICE))
     return found
 
 

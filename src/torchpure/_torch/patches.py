@@ -22,7 +22,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _CheckpointFrame
 
-from torchpure._torch import arithmetic
+from torchpure._torch import accelerators, arithmetic
 from torchpure._torch.dispatch import count_dispatch_modes, no_function_modes, transforms_are_active
 
 
@@ -44,7 +44,7 @@ class Listener(Protocol):
     def encode(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
     def refusal(self, cause: str, remedy: str) -> Exception: ...
     def use_queue(self, queue: Any) -> None: ...
-    def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
+    def use_generator(self, method: str, call: Callable[..., Any], args: Any, accelerator: Any = None) -> Any: ...
     def without_trace(self, call: Callable[..., Any], args: Any, kwargs: Any, cause: str, remedy: str) -> Any: ...
 
 
@@ -343,6 +343,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         _redirect(threading.Thread, "start", _start),
         _redirect(ThreadPoolExecutor, "submit", _submit),
         *(_redirect(Queue, name, partial(_use_queue, getattr(Queue, name))) for name in ("put", "get")),
+        *(_redirect(*entry) for entry in accelerators.entry_points()),
         (torch.random, "default_generator", _Generator()),
         (saved_tensors_hooks, "__enter__", _saving(saved_tensors_hooks.__enter__, True)),
         (saved_tensors_hooks, "__exit__", _saving(saved_tensors_hooks.__exit__, False)),

@@ -271,10 +271,10 @@ class LiveRecorder(Recorder):
     def needs_values(self, facts: Facts, args: Any, kwargs: Any, given: Any, named: Any, operands: list[Handle]) -> Any:
         return self.without_trace(facts.op, args, kwargs, "", "")
 
-    def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def use_generator(self, method: str, call: Callable[..., Any], args: Any, accelerator: Any = None) -> Any:
         if items_in(args, StandIn) or any(node.effect for node in self.trace.nodes):  # A draw is an effect.
             self.compute(())
         values = map_nest(args, StandIn, computed_value)
         with self.as_caller(False):
             outer = self.outer_listener
-            return call(*values) if outer is None else outer.use_generator(method, call, values)
+            return call(*values) if outer is None else outer.use_generator(method, call, values, accelerator)

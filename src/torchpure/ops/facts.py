@@ -36,6 +36,7 @@ class Facts:
         self.foreach = self.name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
         self.takes_any_strides = self.pointwise or torch.Tag.reduction in op.tags or self.name in exceptions.ANY_STRIDES
         self.may_hide_writes = self.name in exceptions.HIDDEN_WRITERS
+        self.may_not_wait = self.builtin and "non_blocking" in self.positions
         self.seeded = torch.Tag.nondeterministic_seeded in op.tags
         self.depends_on_values = not _VALUE_TAGS.isdisjoint(op.tags)
         self.always_runs = (

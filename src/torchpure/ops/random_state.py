@@ -1,28 +1,47 @@
-"""Operators that read and rewind the default generator, so that a graph can repeat its draws."""
+"""Operators that read and rewind a device's default generator, so that a graph can repeat its draws."""
+
+from functools import cache
 
 import torch
 
 from torchpure._torch import OpOverload
-
-STATE_BYTES = len(torch.Generator().get_state())
+from torchpure._torch.dispatch import undisturbed
 
 _library = torch.library.Library("torchpure", "FRAGMENT")
-_library.define("random_state() -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
-_library.define("set_random_state(Tensor state) -> ()", tags=[torch.Tag.nondeterministic_seeded])
+_library.define("random_state(Device? accelerator=None) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.define(
+    "set_random_state(Tensor state, Device? accelerator=None) -> ()", tags=[torch.Tag.nondeterministic_seeded]
+)
 
 
-def _set_state(state: torch.Tensor) -> None:
-    torch.default_generator.set_state(state)
+@cache
+def state_bytes(accelerator: torch.device | None) -> int:
+    with undisturbed():
+        return len(get_state(accelerator))
 
 
-def _any_state() -> torch.Tensor:
-    return torch.empty(STATE_BYTES, dtype=torch.uint8, device="cpu")
+def get_state(accelerator: torch.device | None = None) -> torch.Tensor:
+    if accelerator is None:
+        return torch.default_generator.get_state()
+    state: torch.Tensor = torch.get_device_module(accelerator).get_rng_state(accelerator)
+    return state
 
 
-_library.impl("random_state", lambda: torch.default_generator.get_state(), "CompositeExplicitAutograd")
-_library.impl("set_random_state", _set_state, "CompositeExplicitAutograd")
+def set_state(state: torch.Tensor, accelerator: torch.device | None = None) -> None:
+    if accelerator is None:
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+
+
+def _any_state(accelerator: torch.device | None = None) -> torch.Tensor:
+    return torch.empty(state_bytes(accelerator), dtype=torch.uint8, device="cpu")
+
+
+_library.impl("random_state", get_state, "CompositeExplicitAutograd")
+_library.impl("set_random_state", set_state, "CompositeExplicitAutograd")
 torch.library.register_fake("torchpure::random_state", _any_state, lib=_library)
-torch.library.register_fake("torchpure::set_random_state", lambda state: None, lib=_library)
+torch.library.register_fake("torchpure::set_random_state", lambda state, accelerator=None: None, lib=_library)
 random_state: OpOverload = torch.ops.torchpure.random_state.default
 set_random_state: OpOverload = torch.ops.torchpure.set_random_state.default
 torch.fx.node.has_side_effect(set_random_state)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchpure.layout.layout import Layout
-from torchpure.ops.random_state import STATE_BYTES, random_state, set_random_state
+from torchpure.ops.random_state import random_state, set_random_state, state_bytes
 from torchpure.tracing.trace import Call, Handle, Trace
 
 if TYPE_CHECKING:
@@ -20,15 +19,16 @@ GENERATOR_METHODS = frozenset({"get_state", "set_state", "manual_seed", "seed"})
 class RandomStream:
     """A state that is restored with no draw in between leaves nothing in the graph."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, accelerator: torch.device | None) -> None:
+        self.recorder, self.accelerator = recorder, accelerator
+        self.where = () if accelerator is None else (accelerator,)
         self.seen: tuple[Trace | None, int] = None, 0
         self.state: Handle | None = None
         """A tensor that holds the generator's present state."""
         self.rewind: tuple[Call, Handle | None] | None = None
         """The last call that set the state, if nothing has drawn since, and the state before it."""
 
-    def use(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def use(self, method: str, args: tuple[Any, ...]) -> Any:
         if method not in ("get_state", "set_state"):
             raise self.recorder.refusal(
                 "The program seeds the random generator or reads its seed, and a graph cannot.",
@@ -40,22 +40,16 @@ class RandomStream:
         return result
 
     def _catch_up(self) -> None:
-        """Any effect since the last use may have drawn."""
+        """Any effect since the last use may have drawn, unless it rewinds another generator."""
         trace, position = self.seen
-        effects = [call for call in trace.nodes[position:] if call.effect] if trace is not None else []
-        devices = {handle.layout.device.type for call in effects for handle in (*call.results, *call.written)}
-        if self.rewind is not None and devices - {"cpu"}:
-            raise self.recorder.refusal(
-                "The program repeats random draws on an accelerator, and a graph can rewind only the CPU's generator.",
-                "Draw outside the checkpointed function, and pass the numbers in.",
-            )
-        if effects or trace is not self.recorder.trace:
+        calls = trace.nodes[position:] if trace is not None else []
+        if trace is not self.recorder.trace or any(call.effect and call.op is not set_random_state for call in calls):
             self.state = self.rewind = None
 
     def _get(self) -> torch.Tensor:
         if self.state is None or self.state.storage.facts.written:
-            layout = Layout.make(torch.uint8, torch.device("cpu"), (STATE_BYTES,))
-            self.state = self.recorder.add(random_state, (), {}).result = Handle.new(layout)
+            layout = Layout.make(torch.uint8, torch.device("cpu"), (state_bytes(self.accelerator),))
+            self.state = self.recorder.add(random_state, self.where, {}).result = Handle.new(layout)
             self.rewind = None
         return self.recorder.standin_for(self.state)
 
@@ -65,6 +59,6 @@ class RandomStream:
             (needless, self.state), self.rewind = self.rewind, None
             needless.effect = False
         if state is not self.state or state.storage.facts.written:
-            call = self.recorder.add(set_random_state, (state,), {})
+            call = self.recorder.add(set_random_state, (state, *self.where), {})
             call.effect, self.rewind, self.state = True, (call, self.state), state
         return torch.default_generator

@@ -90,7 +90,7 @@ class Recorder(DispatchMode):
         self.questions: dict[tuple[int, str], Callable[[Any], Any]] = {}
         """What the program has asked of its inputs, by each one's position and the question's name."""
         self.storages: dict[Hashable, tuple[torch.UntypedStorage, Handle]] = {}
-        self.random_stream = RandomStream(self)
+        self.random_streams: dict[torch.device | None, RandomStream] = {}
         self.argument_ids: set[int] = set()
         """The ids of the arguments' tensors, for which each call has others."""
         self.made: list[weakref.ref[StandIn]] | None = None
@@ -210,8 +210,8 @@ class Recorder(DispatchMode):
     def custom_forward(self, function: Any, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return custom_functions.record(self, function, context, args, kwargs)
 
-    def use_generator(self, method: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return self.random_stream.use(method, call, args)
+    def use_generator(self, method: str, call: Callable[..., Any], args: Any, accelerator: Any = None) -> Any:
+        return self.random_streams.setdefault(accelerator, RandomStream(self, accelerator)).use(method, args)
 
     def apply_function(self, function: Any, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return custom_functions.apply(self, function, original, args, kwargs)
@@ -274,6 +274,9 @@ class Recorder(DispatchMode):
         return NotImplemented
 
     def record(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        if facts.may_not_wait and facts.argument("non_blocking", args, kwargs):
+            # The program's later `synchronize` is no operator, so a graph would not wait there.
+            args, kwargs = facts.call_form(facts.named(args, kwargs) | {"non_blocking": False})
         tensors: list[torch.Tensor] = []
         operands: list[Handle] = []
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +14,7 @@ from torchpure._torch.symbols import SYMBOLIC
 from torchpure.ir.graph import Graph, items_in, map_nest
 from torchpure.ir.interpreter import run_node
 from torchpure.ops.facts import Facts, facts_of
+from torchpure.ops.random_state import get_state, set_random_state, set_state
 from torchpure.ops.results import NeedsValues
 from torchpure.tracing.trace import Call, Handle, Storage
 
@@ -34,22 +37,32 @@ class Replay:
         self.storages: dict[Any, torch.UntypedStorage] = {}
         self.spoilt: set[Storage] = set()
         self.nodes_done = self.inputs_done = 0
-        self.random_state: torch.Tensor | None = None
+        self.random_states: dict[torch.device | None, torch.Tensor] = {}
 
     def values_of(self, handles: list[Handle], stop: int | None = None) -> list[torch.Tensor] | None:
         """The values before the call at `stop`, or now."""
         trace = self.recorder.trace
         self.tensors.update(trace.constants)
-        with self.recorder.unobserved(), torch.no_grad(), torch.random.fork_rng(devices=[], enabled=self.with_inputs):
+        calls = trace.nodes[self.nodes_done : stop]
+        with self.recorder.unobserved(), torch.no_grad(), ExitStack() as stack:
             if self.with_inputs:
-                if self.random_state is not None:
-                    torch.set_rng_state(self.random_state)
                 self._copy_inputs()
-            for call in trace.nodes[self.nodes_done : stop]:
+                for accelerator in {None, *_accelerators_in(calls)}:
+                    stack.enter_context(self._own_generator(accelerator))
+            for call in calls:
                 self._run(call)
                 self.nodes_done += 1
-            self.random_state = torch.get_rng_state() if self.with_inputs else None
         return [self.tensors[handle] for handle in handles] if all(map(self._knows, handles)) else None
+
+    @contextmanager
+    def _own_generator(self, accelerator: torch.device | None) -> Iterator[None]:
+        callers = get_state(accelerator)
+        set_state(self.random_states.get(accelerator, callers), accelerator)
+        try:
+            yield
+        finally:
+            self.random_states[accelerator] = get_state(accelerator)
+            set_state(callers, accelerator)
 
     def _copy_inputs(self) -> None:
         trace, real = self.recorder.trace, self.recorder.twins.real_parts
@@ -82,6 +95,12 @@ class Replay:
         example = Call(call.op, args, kwargs, call.origin, False)
         example.result = results
         run_node(example, self.tensors)
+
+
+def _accelerators_in(calls: list[Call]) -> set[torch.device]:
+    devices = {handle.layout.device for call in calls for handle in (*call.results, *call.written)}
+    devices.update(items_in([call.args for call in calls if call.op is set_random_state], torch.device))
+    return {device for device in devices if device.type not in ("cpu", "meta")}
 
 
 class KnownValues:
