@@ -170,7 +170,7 @@ def main(folder, rank):
         name, entry = check.split("-")
         try:
             globals()[f"check_{name}"](ENTRIES[entry], rank)
-        except (Exception, pytest.fail.Exception):
+        except Exception, pytest.fail.Exception:
             outcomes[check] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.barrier()

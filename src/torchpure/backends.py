@@ -1,7 +1,5 @@
 """Back ends for `torch.compile`. Dynamo finds the graphs; each is captured here, and never sees AOTAutograd."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -58,7 +56,7 @@ class _Programs:
         for program in programs:
             try:
                 result = program(*args)
-            except (GuardError, CaptureError):  # Both come before any write.
+            except GuardError, CaptureError:  # Both come before any write.
                 continue
             if program is not programs[0]:
                 self._prefer(program)

@@ -1,7 +1,5 @@
 """A captured function: a pure graph, and the guards and write-backs that make it a drop-in for eager."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property

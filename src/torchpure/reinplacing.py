@@ -1,7 +1,5 @@
 """`reinplace`: for back ends that would rather write in place than copy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The pipeline for one recording. Each stage is worked out when it is first needed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property

@@ -95,7 +95,7 @@ def capture(sample, views=True, state=0):
     for sizes in OTHER_SIZES if dynamic and kept else ():
         try:
             args = windows(*pools(*sizes))
-        except (IndexError, RuntimeError):
+        except IndexError, RuntimeError:
             continue
         try:
             if verdict is SAME:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils import checkpoint
@@ -12,10 +12,9 @@ CheckpointHooks: type = checkpoint._checkpoint_hook
 RecomputationHooks: type = checkpoint._recomputation_hook
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 """During a backward pass: whether it was started with `retain_graph`."""
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def without_dynamo(function: _Function) -> _Function:
+def without_dynamo[Function: Callable[..., Any]](function: Function) -> Function:
     """A compiled function may call `backward()`, and Dynamo would then trace whatever Python that runs."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
@@ -36,7 +35,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def is_held(tensor: torch.Tensor) -> bool:
     """Whether C++ refers to the tensor, as a node does that has saved it."""
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+    return bool(tensor._use_count() > 1)
 
 
 def node_hooks(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:

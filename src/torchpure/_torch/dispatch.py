@@ -132,7 +132,7 @@ class Surroundings:
     excluded: DispatchKeySet
 
     @staticmethod
-    def now() -> "Surroundings":
+    def now() -> Surroundings:
         layers = [_functorch.pop_dynamic_layer_stack() for _ in range(_functorch.get_dynamic_layer_stack_depth())]
         layers.reverse()
         for layer in layers:
@@ -146,7 +146,7 @@ class Surroundings:
             _C._dispatch_tls_local_exclude_set(),
         )
 
-    def cleared(self) -> "Surroundings":
+    def cleared(self) -> Surroundings:
         """The same default device and autocast, with every tracer and transform gone."""
         inference = torch.is_inference_mode_enabled()
         excluded = self.excluded & _EVERY_AUTOCAST
@@ -162,7 +162,7 @@ class Surroundings:
     def without_users_modes(self) -> list[Any]:
         return [mode for mode in self.function_modes if not _is_users(mode)]
 
-    def bare(self) -> "Surroundings":
+    def bare(self) -> Surroundings:
         """Cleared, and without a default device or autocast."""
         cleared = self.cleared()
         return replace(cleared, function_modes=[], excluded=cleared.excluded | _EVERY_AUTOCAST)

@@ -1,7 +1,5 @@
 """A `ShapeEnv` that remembers what user code asked of its symbols, and can answer as if a size were 0 or 1."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Iterator

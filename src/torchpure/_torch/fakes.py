@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._subclasses import fake_tensor
@@ -19,7 +19,8 @@ LOCK = threading.RLock()
 
 
 def new_fake_mode(environment: Any = None) -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment, static_shapes=True)
+    mode: FakeTensorMode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment, static_shapes=True)
+    return mode
 
 
 def new_oracle(environment: Any = None) -> FakeTensorMode:
@@ -67,5 +68,4 @@ def mode_of(tensor: torch.Tensor) -> FakeTensorMode | None:
     """Looks through PyTorch's functional wrappers and function transforms."""
     if type(tensor) is torch.nn.Parameter and not torch._is_functional_tensor(tensor):
         return None
-    mode: FakeTensorMode | None = fake_tensor.maybe_get_fake_mode(tensor)
-    return mode
+    return cast("FakeTensorMode | None", fake_tensor.maybe_get_fake_mode(tensor))

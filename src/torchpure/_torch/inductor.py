@@ -27,7 +27,7 @@ class _NeverCurrent(int):
     def __ne__(self, other: object) -> bool:
         return True
 
-    def __add__(self, other: int) -> "_NeverCurrent":
+    def __add__(self, other: int) -> _NeverCurrent:
         return self
 
 

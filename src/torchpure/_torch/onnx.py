@@ -1,7 +1,5 @@
 """PyTorch's translator from fx to ONNX, without the second trace that `torch.onnx.export` puts before it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache

@@ -1,7 +1,7 @@
 """Symbolic sizes. Sympy is imported only once a symbol is met."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,7 +14,7 @@ def key_of(number: Any) -> Hashable:
     if not isinstance(number, SYMBOLIC):
         key: Hashable = number
         return key
-    node = number.node
+    node: Any = number.node
     if node.is_nested_int():
         return "nested", node.nested_int(), node.nested_int_coeff()
     return id(node.shape_env), node._expr
@@ -31,14 +31,15 @@ def environment_of(number: Any) -> Any:
 
 def simplified(number: Any) -> Any:
     """A Python number if the symbol has turned out to be one."""
-    if isinstance(number, torch.SymInt) and not number.node.is_nested_int() and number.node._expr.is_Integer:
-        return int(number.node._expr)
+    node: Any = number.node if isinstance(number, torch.SymInt) else None
+    if node is not None and not node.is_nested_int() and node._expr.is_Integer:
+        return int(node._expr)
     return number
 
 
 def example_of(size: Size) -> int | None:
     """The value in the example, or None for a size that depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else cast("int | None", size.node.hint)
 
 
 def surely(condition: bool | torch.SymBool) -> bool:
@@ -69,7 +70,7 @@ def surely_equal(first: Size, second: Size) -> bool:
 
 
 def surely_same_shape(first: tuple[Size, ...], second: tuple[Size, ...]) -> bool:
-    return len(first) == len(second) and all(map(surely_equal, first, second))
+    return len(first) == len(second) and all(map(surely_equal, first, second, strict=True))
 
 
 def new_environment() -> Any:
@@ -82,8 +83,8 @@ def generic_example_of(size: Size) -> float:
     """For ranking strides, where a size of 1 would hide a difference. One that depends on data counts as large."""
     if isinstance(size, int):
         return size
-    examples = size.node.shape_env.backed_var_to_val
-    expression = size.node._expr
+    node: Any = size.node
+    examples, expression = node.shape_env.backed_var_to_val, node._expr
     return int(expression.xreplace({symbol: max(examples.get(symbol, 64), 2) for symbol in expression.free_symbols}))
 
 

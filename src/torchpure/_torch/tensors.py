@@ -158,7 +158,7 @@ def must_keep_shape(tensor: torch.Tensor) -> bool:
         return False
     if tensor._is_view():  # Any other kind of view has an error of autograd's coming.
         return not is_restricted(tensor)
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+    return bool(tensor._use_count() > 1)
 
 
 def become(tensor: Any, other: Any) -> bool:

@@ -1,7 +1,5 @@
 """From a caller's arguments to a graph's inputs, and from its results back to the caller's objects."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The numbers that a trace's symbols stand for in one call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any

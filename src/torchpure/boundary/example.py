@@ -1,7 +1,5 @@
 """Lets go of a capture's example arguments, and stands in for them when a compiler asks."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from typing import Any

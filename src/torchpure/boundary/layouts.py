@@ -1,7 +1,5 @@
 """Checks each input's dtype, device, shape and strides."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checks that inputs share memory as they did at capture, wherever that can change the result."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from operator import add, le
 from typing import NamedTuple
@@ -143,7 +141,7 @@ class OverlapGuard:
         starts = list(map(_address_of, parts))
         if not (self.merged or self.placed):
             # Ranges are disjoint if the nth end comes before the next start.
-            if all(map(le, sorted(map(add, starts, reaches.highs)), sorted(starts)[1:])):
+            if all(map(le, sorted(map(add, starts, reaches.highs, strict=False)), sorted(starts)[1:], strict=False)):
                 return True
         last = self._last
         if last[0] is not reaches or last[1] != starts:

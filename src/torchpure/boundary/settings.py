@@ -1,7 +1,5 @@
 """Checks the thread's settings that a capture has built into its graph."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What a pure graph's inputs and outputs mean to its caller."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Checks a call's sizes against all that the trace assumed of its symbols."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

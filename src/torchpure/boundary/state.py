@@ -1,7 +1,5 @@
 """Finds a program's state again on each call, and checks that the Python around it is as it was."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

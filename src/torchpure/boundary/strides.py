@@ -1,7 +1,5 @@
 """Serves inputs with other strides than the example's, where those can change nothing but the results' strides."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -83,7 +81,7 @@ def restriding_for(
         for call in trace.nodes:
             if not walk.layouts.keys().isdisjoint(call.operands) or not isinstance(call.op, OpOverload):
                 walk.follow(call)
-    except (_StridesMatter, NeedsValues, NoShapeRule, RuntimeError, ValueError):
+    except _StridesMatter, NeedsValues, NoShapeRule, RuntimeError, ValueError:
         return None
     handles = {at: leaf for at, leaf in enumerate(recording.leaves) if isinstance(leaf, Handle)}
     inputs = {trace.inputs[position]: position for position in changed}

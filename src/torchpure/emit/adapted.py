@@ -1,7 +1,5 @@
 """An ExportedProgram whose `.module()` takes and returns the user's subclasses and objects, not their flat form."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@
 each kind of call is tried once, on meta tensors, and a binding is used only if the dispatcher gets the same call.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A pure graph as a standard `torch.export.ExportedProgram`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

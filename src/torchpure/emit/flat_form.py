@@ -3,8 +3,6 @@
 An object or a subclass becomes a dictionary of its attributes that hold tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -105,7 +103,7 @@ class _Arguments(_Former):
         trace = recording.trace
         self.tensors = iter(recording.inputs)
         names = (name for given in recording.inputs for name in given.part_names)
-        self.parts = map(Slot, names, range(len(trace.inputs)), trace.inputs)
+        self.parts = map(Slot, names, range(len(trace.inputs)), trace.inputs, strict=False)
         self.numbers = enumerate(trace.numbers, len(trace.inputs))
         self.inside = False
         """Whether a tensor argument is being taken apart."""

@@ -1,7 +1,5 @@
 """A pure graph as a `torch.fx.GraphModule`, with the metadata that consumers read."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

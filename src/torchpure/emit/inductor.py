@@ -1,7 +1,5 @@
 """Compiles a pure graph with Inductor's code generator. Neither Dynamo nor AOTAutograd takes part."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Lets a module that was exported wholly on the meta device follow its weights to another device."""
 
-from __future__ import annotations
-
 from itertools import chain
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A pure graph as an ONNX model, which has no state: what the program writes goes in and comes out."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 from typing import Any

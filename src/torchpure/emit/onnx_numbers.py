@@ -1,7 +1,5 @@
 """Arithmetic on sizes in ONNX, where PyTorch's translator has none, or is right only for positive numbers."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

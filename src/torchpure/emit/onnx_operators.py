@@ -1,7 +1,5 @@
 """Leaves only operators that PyTorch can translate to ONNX."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any

@@ -1,7 +1,5 @@
 """A graph as a Python function: one statement for each call, and each temporary freed after its last use."""
 
-from __future__ import annotations
-
 import keyword
 from collections.abc import Callable, Sequence
 from typing import Any

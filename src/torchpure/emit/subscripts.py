@@ -1,7 +1,5 @@
 """Says a run of selects and slices, and a copy into it, as one subscript: Python pays for each call."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from operator import getitem, setitem

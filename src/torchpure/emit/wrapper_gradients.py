@@ -1,7 +1,5 @@
 """Autograd sees a wrapper subclass from outside, and an exported graph sees only the tensors inside it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

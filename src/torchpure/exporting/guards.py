@@ -3,8 +3,6 @@
 PyTorch itself checks static sizes and constants.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """What an exported program cannot state. Its only effect is to copy outputs into separate inputs."""
 
-from __future__ import annotations
-
 import keyword
 from collections.abc import Iterator
 

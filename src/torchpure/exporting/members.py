@@ -1,7 +1,5 @@
 """The state of an exported program: the module's own parameters and buffers, and each other tensor that it uses."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

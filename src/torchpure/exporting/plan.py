@@ -1,7 +1,5 @@
 """From a recording to a pure graph whose first outputs are copied into its inputs, and the interface around that."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Container, Iterator
 from typing import Any

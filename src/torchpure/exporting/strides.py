@@ -1,7 +1,5 @@
 """Finds the inputs whose strides decide a value. An exported program must check those, and takes any for the rest."""
 
-from __future__ import annotations
-
 import torch
 
 from torchpure._torch import OpOverload

@@ -1,7 +1,5 @@
 """Compares a candidate with eager, in all that a caller can observe."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass

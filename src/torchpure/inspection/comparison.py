@@ -1,7 +1,5 @@
 """What differs between two runs, in words."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple

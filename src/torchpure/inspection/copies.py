@@ -1,7 +1,5 @@
 """Tensors that a trial run may spoil: copies where nothing else refers to them, else the originals, with a backup."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
@@ -175,7 +173,7 @@ class Copies:
             return copy
         if history_of(tensor) != "none":
             source = self._detached(tensor).requires_grad_()
-            computed: torch.Tensor = _WithHistory.apply(source, [copy])  # type: ignore[no-untyped-call]
+            computed: torch.Tensor = _WithHistory.apply(source, [copy])
             self.sources[id(computed)] = source
             return computed
         copy.requires_grad_()

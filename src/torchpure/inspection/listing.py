@@ -1,7 +1,5 @@
 """A graph as lines of Python, each with the place in the user's program that it came from."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

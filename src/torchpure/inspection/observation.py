@@ -1,7 +1,5 @@
 """Everything that a caller can observe of one run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """A program as one page of HTML, for a notebook or a file. It has no scripts, and it loads nothing."""
 
-from __future__ import annotations
-
 import html
 import linecache
 import os

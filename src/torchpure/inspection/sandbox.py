@@ -1,7 +1,5 @@
 """Lends the user's arguments and state to a run, and then puts everything back."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -137,7 +135,7 @@ def held_in(slot: Slot) -> Any:
     """What a slot holds now, even if its tuple is gone."""
     try:
         return slot.get()
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return MISSING
 
 

@@ -1,7 +1,5 @@
 """Opens a `.pt2` file for the command. Unless it is trusted, nothing in it runs as code."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import zipfile

@@ -1,7 +1,5 @@
 """Which of a trace's tensors share memory, which bytes each one covers, and which lines write them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 

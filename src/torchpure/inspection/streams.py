@@ -1,7 +1,5 @@
 """The random streams that a run can draw from."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections.abc import Callable, Iterable

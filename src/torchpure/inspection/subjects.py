@@ -1,7 +1,5 @@
 """What the command works on: a model and its example, from `file.py:factory`."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

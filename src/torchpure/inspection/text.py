@@ -1,7 +1,5 @@
 """A program as Python text: its pure graph, or the trace that still has the writes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Literal

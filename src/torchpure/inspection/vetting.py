@@ -5,8 +5,6 @@ imports the modules that containers name. So each string is held to a rule for i
 is refused.
 """
 
-from __future__ import annotations
-
 import ast
 import json
 import re

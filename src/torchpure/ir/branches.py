@@ -14,7 +14,7 @@ def answer_that_goes_on(frame: FrameType) -> bool | None:
     steps = [step for step in dis.get_instructions(frame.f_code) if step.opname not in _PASSED_OVER]
     ahead = [step for step in steps if step.offset >= frame.f_lasti]
     if ahead[0].opname == "COMPARE_OP" and ahead[0].argrepr.startswith("bool("):
-        del ahead[0]  # From Python 3.13, a comparison converts its own result.
+        del ahead[0]  # A comparison converts its own result.
     jump = ahead[0]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))):
         return None

@@ -1,7 +1,5 @@
 """Graphs, nodes and values. A trace is a graph that still writes; a pure graph is one that does not."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

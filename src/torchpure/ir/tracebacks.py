@@ -1,7 +1,5 @@
 """Leads an error in a graph back to the user's line."""
 
-from __future__ import annotations
-
 from types import FunctionType, TracebackType
 from typing import Any
 

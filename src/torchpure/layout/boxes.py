@@ -2,11 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 Box = tuple[tuple[int, int], ...]
 """The start and stop along each dimension."""
-Item = TypeVar("Item")
 
 
 def boxes_meet(first: Box, second: Box) -> bool:
@@ -28,7 +26,7 @@ def with_range(box: Box, dim: int, start: int, stop: int) -> Box:
     return (*box[:dim], (start, stop), *box[dim + 1 :])
 
 
-class BoxIndex(Generic[Item]):
+class BoxIndex[Item]:
     """Boxes in one tensor, sorted along the dimension where the first was thinnest."""
 
     def __init__(self, whole: Box) -> None:

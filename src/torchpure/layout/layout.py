@@ -1,7 +1,5 @@
 """Everything about a tensor but its values and its place in memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Whether two windows on one memory meet, and how one is cut from the other."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple

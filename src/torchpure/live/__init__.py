@@ -1,7 +1,5 @@
 """`functionalize`: Python runs on every call, and only its operators are deferred and made pure."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

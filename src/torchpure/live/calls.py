@@ -1,7 +1,5 @@
 """One call of a functionalized function."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

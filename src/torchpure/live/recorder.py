@@ -1,7 +1,5 @@
 """A recorder that has values: when Python needs one, it runs the trace so far and starts a new one."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Turns what a function returned, or left behind in Python state, into real tensors."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Makes one stretch of a trace pure, runs it on the caller's tensors, and writes back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace

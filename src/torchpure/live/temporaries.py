@@ -4,8 +4,6 @@ To the next trace they are inputs, and a write to an input is written back. So b
 such a memory moves to a copy that the trace has made, and the write stays pure.
 """
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING

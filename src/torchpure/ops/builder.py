@@ -1,7 +1,5 @@
 """Appends pure calls to a graph, and works out the layouts of their results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

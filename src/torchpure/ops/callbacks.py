@@ -1,7 +1,5 @@
 """The user's own code in a graph for gradients: hooks and custom backwards. It runs during each backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -150,7 +148,7 @@ class CustomBackward:
         self, values: list[Tensor], inputs: list[Any], saved: list[Any], closure: list[Tensor]
     ) -> list[Tensor]:
         counts = len(inputs), len(values), len(saved)
-        return list(_Replayed.apply(self, counts, *inputs, *map(without_gradient, values), *saved, *closure))  # type: ignore[no-untyped-call]
+        return list(_Replayed.apply(self, counts, *inputs, *map(without_gradient, values), *saved, *closure))
 
     def __repr__(self) -> str:
         return f"{self.function.__name__}.backward"

@@ -1,7 +1,5 @@
 """Runs a composite's body in private. It stays whole if it only makes new tensors from its operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,7 +60,7 @@ class Watcher(DispatchMode):
             probes, named = map_nest(args, Value, operand), map_nest(kwargs, Value, operand)
             with below_autograd(), self:
                 result = run_body(facts, probes, named, self.symbolic)
-        except (_Unforeseeable, NeedsValues, NoShapeRule):
+        except _Unforeseeable, NeedsValues, NoShapeRule:
             return Inference(whole=False)
         tensors = items_in([result], torch.Tensor)
         if not tensors or not all(isinstance(tensor, _Probe) for tensor in tensors):

@@ -1,7 +1,5 @@
 """Control flow in plain Python, with the signatures of PyTorch's operators. Autograd sees through it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -86,7 +84,7 @@ def joined(results: list[torch.Tensor], operands: list[torch.Tensor]) -> Sequenc
     """PyTorch's operators give a gradient of zero to an operand that the bodies that ran did not use."""
     if transforms_are_active() or forward_mode_is_active() or _is_traced():
         return results
-    return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return, no-untyped-call]
+    return _Joined.apply(len(results), *results, *operands)  # type: ignore[no-any-return]
 
 
 def attention_layout(query: Layout, width: Size) -> Layout:

@@ -1,7 +1,5 @@
 """The backward pass of each branch and loop, as branches and loops. Bodies are pure, and are run again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -37,7 +35,9 @@ def pull_back(function: Function, inputs: Sequence[Any], wanted: Sequence[bool],
         found: Sequence[Any] = [None] * len(targets)
         if roots and targets:
             outputs, given = zip(*roots)
-            found = torch.autograd.grad(outputs, targets, list(map(_shaped, given, outputs)), allow_unused=True)
+            found = torch.autograd.grad(
+                outputs, targets, list(map(_shaped, given, outputs, strict=False)), allow_unused=True
+            )
     # A gradient may be one that was given, or another input's too.
     return [torch.zeros_like(target) if new is None else new.clone() for target, new in zip(targets, found)]
 
@@ -67,7 +67,7 @@ def _scan(args: Sequence[Any], wanted: Sequence[Any], gradients: Sequence[Any]) 
         given = [*(next(of_next) if flag else None for flag in floating), *rows[inputs:]]
         found = pull_back(body, [*rows[:inputs], *shared], [*floating, *of_tensors, *of_shared], given)
         end = flowing + sum(of_tensors)
-        return *found[:flowing], *map(torch.add, sums, found[end:]), *found[flowing:end]
+        return *found[:flowing], *map(torch.add, sums, found[end:], strict=False), *found[flowing:end]
 
     backwards = [tensor.flip(0) for tensor in (*earlier, *tensors, *gradients[count:])]
     results = higher_order.scan(step_back, totals, backwards, ())
@@ -131,4 +131,4 @@ class _Control(torch.autograd.Function):
 def with_backward(op: Any, *args: Any) -> Any:
     """Calls the operator, and gives it the backward pass of its rule."""
     items, spec = pytree.tree_flatten(args)
-    return _Control.apply(op, spec, *items)  # type: ignore[no-untyped-call]
+    return _Control.apply(op, spec, *items)

@@ -93,7 +93,7 @@ def _as_the_kernel_has_it(result: Any, facts: Facts, args: Any, kwargs: dict[str
             return fake
         return _fake(_in_order(ours, theirs.order))
 
-    return tuple(map(correct, result, real)) if len(facts.returns) > 1 else correct(result, real)
+    return tuple(map(correct, result, real, strict=False)) if len(facts.returns) > 1 else correct(result, real)
 
 
 def resized_layouts(facts: Facts, args: Any, kwargs: dict[str, Any], results: list[Layout]) -> list[Layout]:

@@ -1,7 +1,5 @@
 """What an operator's schema and tags say, worked out once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

@@ -4,8 +4,6 @@ That spares sympy's work. It is sound for operators whose results' sizes are pro
 that ask only whether sizes are equal or divide each other: what holds of distinct primes holds of any sizes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

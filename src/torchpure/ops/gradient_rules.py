@@ -1,7 +1,5 @@
 """Functions that change a gradient and no value. They appear only in graphs that are built for gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +75,7 @@ def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
     """The value, with its gradient going to the carrier: what a write that autograd does not see leaves."""
     if transforms_are_active() and vmap_randomness():  # One value for all samples would sum their gradients.
         value = overwrite(value, carrier.detach())
-    grafted: Tensor = _Graft.apply(without_gradient(value), carrier, own_tangent)  # type: ignore[no-untyped-call]
+    grafted: Tensor = _Graft.apply(without_gradient(value), carrier, own_tangent)
     return grafted
 
 
@@ -103,7 +101,7 @@ def as_hooked_view(view: Tensor, carrier: Tensor) -> Tensor:
     """For a result whose hook is on the carrier. After a write eager would skip the hook, and here autograd raises."""
     if not whole_batch(carrier).requires_grad:
         return view
-    result: Tensor = _GraftOnView.apply(view, carrier, True)  # type: ignore[no-untyped-call]
+    result: Tensor = _GraftOnView.apply(view, carrier, True)
     return result
 
 
@@ -133,7 +131,7 @@ class _NoDerivative(torch.autograd.Function):
 
 def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> Tensor:
     """The value, with a history through which a backward pass fails."""
-    result: Tensor = _NoDerivative.apply(value, name, *sources)  # type: ignore[no-untyped-call]
+    result: Tensor = _NoDerivative.apply(value, name, *sources)
     return result
 
 
@@ -160,7 +158,7 @@ def once_each(value: Tensor, window: Tensor) -> Tensor:
 def shared_evenly(value: Tensor, strides: Sequence[Any]) -> Tensor:
     """Where these strides show an element several times, each gets an equal part of the gradient of any."""
     span = Layout.make(value.dtype, value.device, value.shape, strides).span
-    places = torch.arange(span, device=value.device).as_strided(value.shape, strides).flatten()  # type: ignore[arg-type]
+    places = torch.arange(span, device=value.device).as_strided(value.shape, strides).flatten()
     sums, counts = (
         value.new_zeros(span).index_add(0, places, item.flatten())[places] for item in (value, torch.ones_like(value))
     )

@@ -1,7 +1,5 @@
 """The layouts that a call returns. Asked of PyTorch once for each kind of call, then remembered."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any

@@ -3,8 +3,6 @@
 The user's data is never read, and the random stream is left alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -37,7 +35,7 @@ def is_possible(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], limit
         and not (facts.seeded and "generator" not in facts.positions)
         and not items_in([args, list(kwargs.values())], SYMBOLIC)
         and all(layout.device == _CPU and not layout.symbolic for layout in layouts)
-        and sum(max(layout.span, layout.count) for layout in layouts) <= limit
+        and bool(sum(max(layout.span, layout.count) for layout in layouts) <= limit)
     )
 
 

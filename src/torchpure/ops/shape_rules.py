@@ -1,7 +1,5 @@
 """Our fake kernels, where PyTorch's fail on values or symbols, or are slow. One that returns None adds nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
 from typing import Any

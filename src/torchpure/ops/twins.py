@@ -1,7 +1,5 @@
 """Pairs an in-place or `out=` operator with the pure one that computes the same."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any

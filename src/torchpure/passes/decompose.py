@@ -1,7 +1,5 @@
 """Replaces operators by their decompositions. Each kind of call is traced once, and its graph spliced in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeGuard
 

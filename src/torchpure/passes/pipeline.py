@@ -1,7 +1,5 @@
 """The passes between lowering and emitting, in their order."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torchpure.ir.graph import Graph

@@ -1,7 +1,5 @@
 """Forms that survive the passes of the runtimes that take an exported program."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import inf

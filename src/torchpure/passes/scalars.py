@@ -1,7 +1,5 @@
 """Turns the Python numbers in arithmetic into tensors once, which PyTorch would otherwise do twice on each call."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

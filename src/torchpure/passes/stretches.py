@@ -1,7 +1,5 @@
 """Cuts a graph that writes into its writes and the pure stretches between them, for a compiler that takes no writes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Makes symbols explicit: each size that a call needs is computed by calls before it, and checks become assertions."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

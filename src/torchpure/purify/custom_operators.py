@@ -1,7 +1,5 @@
 """A custom operator that writes, as `auto_functionalized_v2`: the form that back ends already know."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

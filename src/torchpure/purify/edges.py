@@ -5,8 +5,6 @@ Usually it is enough that each element's gradient arrives. But a hook sees what 
 through its parent until the next write, and straight to the base after it. A write itself always joins the base.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """Builds the steps that write a pure graph's outputs back, and restore their aliasing."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Lowers a trace to a graph that autograd and function transforms can differentiate as it stands."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """Chooses the tensor that gets a hook: a value in the graph, or the caller's own argument."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from torchpure.errors import CaptureError

@@ -4,8 +4,6 @@ A read that misses every write goes to the base, and one that hits a write gets 
 costs no whole copy until the whole is read, and then one `cat`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Walks a trace once, and builds the graph that computes the same values without writing."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any, Self
 

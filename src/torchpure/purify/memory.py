@@ -1,7 +1,5 @@
 """One block of memory, with the tensors that first held it, and the place of every handle on it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """Chooses a pure graph's outputs: the new values of written inputs, and results that share no memory."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

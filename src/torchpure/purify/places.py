@@ -1,7 +1,5 @@
 """A tree of the views taken of one memory, in a few canonical steps, each with the box that it covers."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 

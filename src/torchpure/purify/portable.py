@@ -1,7 +1,5 @@
 """Lowers a trace for export, where a gradient must be right or fail with standard operators alone."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self
 

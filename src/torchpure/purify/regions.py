@@ -4,8 +4,6 @@ Memory that a body writes is its *state*: the whole of it goes in as an operand 
 returns the state of both, and a loop carries it.
 """
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Iterable, Sequence

@@ -4,8 +4,6 @@ So it forbids a write to one, and any later write to its memory spoils it. The s
 unless the write goes through another input. This shows it for every call.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Autograd may save any operand or result. In eager a later write spoils that tensor, or through `.data` changes it."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import torch

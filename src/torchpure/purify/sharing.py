@@ -1,7 +1,5 @@
 """Which inputs share memory in a way that changes the result."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 

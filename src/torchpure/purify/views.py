@@ -1,7 +1,5 @@
 """Views in a pure graph, where no value may depend on a stride: how each is read, and how it is undone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

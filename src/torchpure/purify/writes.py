@@ -1,7 +1,5 @@
 """Turns one call that writes into a pure call, and hands the new values to their memories."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import torch
@@ -117,7 +115,7 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
 
 def _is_whole_batch(handle: Handle) -> bool:
     batch, origin = handle.storage.facts.batched, handle.storage.origin.layout
-    return handle.layout.dense and handle.layout.count == origin.count and (batch is None or batch.layout.dense)
+    return handle.layout.dense and bool(handle.layout.count == origin.count) and (batch is None or batch.layout.dense)
 
 
 def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:

@@ -1,7 +1,5 @@
 """Turns a recording's pure graph and epilogue into one Python function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any

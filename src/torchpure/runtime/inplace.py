@@ -1,7 +1,5 @@
 """Puts a recording's writes back into its pure graph, knowing when eager made them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

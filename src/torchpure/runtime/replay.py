@@ -4,8 +4,6 @@ Autograd may save any value of the graph for gradients, so that cannot write in 
 copies of inputs that share memory, of dtype views and of calls that depend on strides.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

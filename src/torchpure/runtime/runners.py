@@ -1,7 +1,5 @@
 """Chooses how one call runs, and keeps what it has built for later calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial

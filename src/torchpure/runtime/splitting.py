@@ -1,7 +1,5 @@
 """The two ways in which a program comes to train through a pure forward and a pure backward graph."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -4,8 +4,6 @@ Real autograd ran above the recorder, so the forward graph returns just what eag
 recorded when gradients first arrive, since only then are their types known, and which of them are missing.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -54,10 +52,10 @@ class Training:
         targets = [inputs[position] for position in self.history.targets]
         targets += [parts[position] for position in self.history.inner_targets]
         # Results may descend from a leaf that the program has made, and from no input.
-        outputs = _Joint.apply(step, *(targets or [torch.empty(0, requires_grad=True)]))  # type: ignore[no-untyped-call]
+        outputs = _Joint.apply(step, *(targets or [torch.empty(0, requires_grad=True)]))
         for tensor, token in zip(step.rewritten, outputs[len(outputs) - len(step.rewritten) :]):
             version = tensors.version_of(tensor)
-            _Rewritten.apply(tensor, token)  # type: ignore[no-untyped-call]
+            _Rewritten.apply(tensor, token)
             if not is_wrapper(type(tensor)):  # The write itself has moved a plain tensor's version already.
                 tensors.restore_version(tensor, version or 0)
         result, step.result, step.rewritten = step.result, None, []

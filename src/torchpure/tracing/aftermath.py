@@ -1,7 +1,5 @@
 """Looks, once the function has returned, for what it did where no mode saw it."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import threading

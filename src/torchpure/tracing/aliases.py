@@ -1,7 +1,5 @@
 """Records views, and operators that change which window a tensor shows."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import torch

@@ -1,7 +1,5 @@
 """A gradient that a program takes for itself stops at its inputs. Eager's goes on, and may reach another input."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 

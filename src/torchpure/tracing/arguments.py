@@ -1,8 +1,7 @@
 """A call's arguments, under the names that the function gives them."""
 
-from __future__ import annotations
-
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,9 +72,11 @@ class Arguments:
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """An annotation may name what only a type checker imports."""
+    called = function.forward if isinstance(function, torch.nn.Module) else function
     try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    except (TypeError, ValueError):  # Most of torch's own functions have none.
+        return inspect.signature(called, annotation_format=Format.FORWARDREF)
+    except TypeError, ValueError:  # Most of torch's own functions have none.
         return inspect.signature(lambda *args, **kwargs: None)
 
 

@@ -1,7 +1,5 @@
 """Handlers for the functions and properties that read or change autograd's state. None reaches a dispatch mode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial

@@ -1,7 +1,5 @@
 """Finds what hooks, custom backwards and checkpointed functions can reach. They run during the backward pass."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from types import CellType, FunctionType

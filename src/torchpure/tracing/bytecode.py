@@ -1,7 +1,5 @@
 """What a function's code shows of the things that no mode sees it do."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import types
@@ -31,7 +29,7 @@ def read(code: types.CodeType) -> Reading:
     names += ["@" for step in steps if step.opname == "BINARY_OP" and step.argrepr.startswith("@")]
     global_names = [step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))]
     compares = "id" in global_names or any(
-        step.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, step in pairwise(steps)
+        step.opname == "IS_OP" and "CONST" not in operand.opname for operand, step in pairwise(steps)
     )
     imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
     probes = "hasattr" in global_names or "getattr" in global_names
@@ -41,6 +39,17 @@ def read(code: types.CodeType) -> Reading:
         imports, probed = imports + inner.imports, probed + inner.probed
         compares |= inner.compares_identities
     catches = any(step.opname == "CHECK_EXC_MATCH" for step in steps)
-    looped = [a.argval for a, b in pairwise(steps) if b.opname == "GET_ITER" or b.argval in ("keys", "values", "items")]
     names, global_names = list(dict.fromkeys(names)), list(dict.fromkeys(global_names))
-    return Reading(names, global_names, compares, catches, imports, probed, looped)
+    return Reading(names, global_names, compares, catches, imports, probed, _looped(steps))
+
+
+def _looped(steps: list[dis.Instruction]) -> list[str]:
+    """From Python 3.15, a comprehension or a generator takes the iterator only after other steps."""
+    loads = [
+        load.argval
+        for before, load, after in zip(steps, steps[1:], steps[2:])
+        if after.opname in ("GET_ITER", "LOAD_FAST_AND_CLEAR")
+        or after.argval in ("keys", "values", "items")
+        or (before.opname in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE") and after.opname == "CALL")
+    ]
+    return [name[-1] if type(name) is tuple and name else name for name in loads]  # One step may load two variables.

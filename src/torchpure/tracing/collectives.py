@@ -3,8 +3,6 @@
 Waiting at once keeps eager's order, and is among the schedules that `async_op=True` allows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """In eager, autocast acts inside a custom operator that has no rule for it. A graph calls the operator without."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import torch

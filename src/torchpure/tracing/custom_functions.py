@@ -1,8 +1,7 @@
 """Records a custom `autograd.Function`: its forward as plain operators, its backward as a rule."""
 
-from __future__ import annotations
-
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -92,7 +91,7 @@ def _run_forward(recorder: Recorder, function: Any, context: Any, args: Any, kwa
     args = [recorder.twins.shown.get(id(item), item) for item in args]
     if setup is None:
         return forward(context, *args, **kwargs)
-    bound = inspect.signature(forward).bind(*args, **kwargs)
+    bound = inspect.signature(forward, annotation_format=Format.FORWARDREF).bind(*args, **kwargs)
     bound.apply_defaults()
     result = forward(*bound.args, **bound.kwargs)
     setup(context, bound.args, result)

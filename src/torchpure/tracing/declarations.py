@@ -1,7 +1,5 @@
 """Reads `dynamic_shapes`, in every form that `torch.export` takes, into one declaration for each leaf."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

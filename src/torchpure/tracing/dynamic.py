@@ -1,7 +1,5 @@
 """Records with symbols for the sizes that were declared dynamic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
 from torchpure.ops.inference import Shapes
-from torchpure.tracing.record import Lowered, Tracer
+from torchpure.tracing.record import Tracer
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.small_sizes import why_not_served
@@ -132,7 +130,7 @@ class DynamicTracer(Tracer):
     def record(self) -> Recording:
         return self.record_for(lambda recording: recording)
 
-    def record_for(self, lower: Callable[[Recording], Lowered]) -> Lowered:
+    def record_for[Lowered](self, lower: Callable[[Recording], Lowered]) -> Lowered:
         """An example of size 0 or 1 is tried as a larger one, then as it is, then, under `Dim.AUTO`, as static."""
         failures: list[Exception] = []
         for enlarge, small_auto in ((True, True), (False, True), (True, False)):

@@ -3,8 +3,6 @@
 It does so through nested tensors, which no graph holds. So its ordinary path is recorded, and then the zeros.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from types import SimpleNamespace

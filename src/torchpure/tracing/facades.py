@@ -4,8 +4,6 @@ User code must see such a tensor under its own class, which no stand-in has. So 
 class without data, which is swapped for a stand-in on the way to each operator, just as a real tensor is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Records what changes gradients and no value: hooks, new leaves, `detach_` and `.data =`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Handlers for the functions that a dispatch mode would not see, or would see too late."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Sends each operator that takes functions to the code that records it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """The autograd graph that a run on stand-ins leaves behind, kept so that its backward pass can be recorded later."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

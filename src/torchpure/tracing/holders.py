@@ -1,9 +1,8 @@
 """One way to read and write every kind of mutable Python container."""
 
-from __future__ import annotations
-
 import argparse
 import array
+import builtins
 import enum
 import sys
 import types
@@ -19,6 +18,8 @@ from torchpure._torch.modules import BUFFER_TABLE, MEMBER_TABLES
 from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
+FROZEN_MAPPINGS: tuple[Any, ...] = (types.MappingProxyType, getattr(builtins, "frozendict", types.MappingProxyType))
+"""`frozendict` comes with Python 3.15."""
 LARGEST_ARRAY = 1 << 16
 """In bytes. Each call compares the arrays up to this size that a program can reach."""
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
@@ -87,6 +88,18 @@ class OrderedHolder(Holder):
             self.target[key] = self.remove(key)
 
 
+class MappingHolder(Holder):
+    """A frozen mapping. Its values may have state, and a proxy shows changes to the dictionary behind it."""
+
+    __slots__ = ()
+
+    def get(self, key: Any) -> Any:
+        return self.target.get(key, MISSING)
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        """Whoever changed it had the dictionary, which has a holder of its own."""
+
+
 class SequenceHolder(Holder):
     __slots__ = ()
 
@@ -150,7 +163,7 @@ class AttributeHolder(Holder):
             return vars(self.target).get(key, MISSING)
         try:
             return object.__getattribute__(self.target, key)
-        except (AttributeError, ValueError):  # An empty slot or cell.
+        except AttributeError, ValueError:  # An empty slot or cell.
             return MISSING
 
     def write(self, changes: dict[Any, Any]) -> None:
@@ -193,6 +206,8 @@ def is_plain_object(value: Any) -> bool:
 
 
 def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
+    if isinstance(value, FROZEN_MAPPINGS):
+        return MappingHolder(value, value, parent, key)
     if isinstance(value, dict):
         return (Holder if isinstance(key, str) and key == BUFFER_TABLE else OrderedHolder)(value, value, parent, key)
     if isinstance(value, list | deque):

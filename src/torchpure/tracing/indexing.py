@@ -1,7 +1,5 @@
 """Indexing by symbols. PyTorch's own code asks for their values, which pins a size or fails on one from data."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The function mode: swaps real tensors for twins before autograd sees them, and catches what never dispatches."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

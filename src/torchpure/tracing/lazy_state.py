@@ -1,7 +1,5 @@
 """Accepts a change of Python state that only the first call makes, and declines any other."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """`torch.tensor` of data that holds symbols or tensors. C++ would ask for their values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

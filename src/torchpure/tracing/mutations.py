@@ -1,7 +1,5 @@
 """Records operators that write, and raises the errors that eager would."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Records a program that saves and restores the random generator, as `fork_rng` and checkpointing do."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import torch

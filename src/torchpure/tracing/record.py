@@ -1,12 +1,10 @@
 """Records a function. One run is the rule; a second settles what one run leaves in doubt."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +19,6 @@ from torchpure.tracing.lazy_state import LazyState
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Input, Recording, Run
 from torchpure.tracing.session import keeping_switches, session
-
-Lowered = TypeVar("Lowered")
 
 
 @dataclass
@@ -59,7 +55,7 @@ class Tracer:
         same = _fingerprint(prints, recording, {}) == _fingerprint(prints, general, originals)
         return general if same and not general.trace.rebound else recording
 
-    def record_for(self, lower: Callable[[Recording], Lowered]) -> Lowered:
+    def record_for[Lowered](self, lower: Callable[[Recording], Lowered]) -> Lowered:
         """Lowering may assume more of the sizes, and so call for another recording."""
         return lower(self.record())
 

@@ -1,7 +1,5 @@
 """The dispatch mode that turns each operator call into a node."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """One run of user code on stand-ins: its trace, where its inputs come from, and where its results go."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What a program does to the outside of a wrapper subclass that it was given, apart from the data inside."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any

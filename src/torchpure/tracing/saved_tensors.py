@@ -1,7 +1,5 @@
 """Records the blocks that change how autograd saves tensors: checkpoints, and `saved_tensors_hooks`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 

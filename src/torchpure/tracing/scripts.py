@@ -1,7 +1,5 @@
 """Calls TorchScript, whose operators pass no function mode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 

@@ -4,8 +4,6 @@ Kernels handle such sizes by themselves. Four things could differ: a branch in P
 windows on a written input overlap, and whether `reshape` or `contiguous` copies.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 from functools import cache
@@ -72,7 +70,7 @@ def _other_view(trace: Trace, values: dict[Any, Any], sizes: dict[Any, int]) -> 
                 args = map_nest(call.args, (Handle, *SYMBOLIC), concrete)
                 found = items_in([trace.shapes.infer(facts_of(call.op), args, call.kwargs).result], Result)
                 same = [r.layout.shape for r in found] == [concrete(handle).layout.shape for handle in call.results]
-            except (RuntimeError, IndexError, TypeError):
+            except RuntimeError, IndexError, TypeError:
                 same = False
             if not same:
                 return f"{call.op} gives another shape than at larger ones", call.origin

@@ -1,7 +1,5 @@
 """The Python state that a program can reach: where its tensors live, what it changed, and how to undo that."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import threading
@@ -25,6 +23,8 @@ from torchpure.tracing.holders import (
     AttributeHolder,
     Holder,
     OrderedHolder,
+    SequenceHolder,
+    SetHolder,
     ThreadHolder,
     array_holder,
     container_holder,
@@ -259,7 +259,7 @@ class Snapshot:
         self._of_threads = [holder for holder in self.holders if type(holder) is ThreadHolder]
         self._empty = [holder.target for holder in whole if not holder.before]
         self._collections = [
-            holder.target.values() if isinstance(holder.target, dict) else holder.target
+            holder.target if isinstance(holder, SequenceHolder | SetHolder) else holder.target.values()
             for holder in whole
             if holder.before
         ]
@@ -278,7 +278,7 @@ class Snapshot:
             return False
         if self._of_threads and any(holder.changes() for holder in self._of_threads):
             return False
-        return all(map(is_, chain.from_iterable(self._collections), self._contents)) and all(
+        return all(map(is_, chain.from_iterable(self._collections), self._contents, strict=True)) and all(
             get(name) is value for get, name, value in self._attributes
         )
 
@@ -313,7 +313,10 @@ class Snapshot:
         self._index()
 
 
-_CLASS_RECORDS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "_backward_cls"})
+_CLASS_RECORDS = frozenset(
+    {"__dict__", "__weakref__", "__doc__", "__module__", "_backward_cls"}
+    | {"__annotations__", "__annotate_func__", "__annotations_cache__"}
+)
 
 
 def _module_behind(reference: Any) -> torch.nn.Module | None:

@@ -1,7 +1,5 @@
 """Operators that are recorded otherwise than by their schema."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

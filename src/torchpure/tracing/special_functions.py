@@ -1,7 +1,5 @@
 """Functions of torch that decide something, by values or by autograd's state, before any operator is dispatched."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any

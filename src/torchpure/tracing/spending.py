@@ -1,7 +1,5 @@
 """A program's own `backward()` frees a history. If that leaves no result with one, a call needs no gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,6 @@
 """The tensors that user code computes with during a capture."""
 
-from __future__ import annotations
-
+from annotationlib import Format, get_annotations
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +41,7 @@ class StandIn(Shell):
 
     def users_attributes(self) -> dict[str, Any]:
         """What the program has assigned to this object, apart from the marks that PyTorch leaves."""
-        own = StandIn.__annotations__
-        return {name: item for name, item in vars(self).items() if name not in own and not tensors.is_mark(name)}
+        return {name: item for name, item in vars(self).items() if name not in _OWN and not tensors.is_mark(name)}
 
     def _escape(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if self.recorder.closed:
@@ -109,6 +107,7 @@ class StandIn(Shell):
         return f"{TEXT_START}{tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
+_OWN = frozenset(get_annotations(StandIn, format=Format.STRING))
 OWN_METHODS = {
     getattr(torch.Tensor, name): name
     for name in (

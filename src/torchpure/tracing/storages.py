@@ -1,7 +1,5 @@
 """What user code gets for a stand-in's storage, and the copies of whole storages that `deepcopy` makes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """The shape of arguments and results around their tensors: containers, objects, subclasses and constants."""
 
-from __future__ import annotations
-
 import copy
 import enum
 import threading
@@ -15,7 +13,7 @@ import torch
 from torchpure._torch import node_definition, pytree
 from torchpure._torch.symbols import SYMBOLIC
 from torchpure.errors import GuardError
-from torchpure.tracing.holders import attributes_of, is_plain_object
+from torchpure.tracing.holders import FROZEN_MAPPINGS, attributes_of, is_plain_object
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 
@@ -264,7 +262,7 @@ class Flattener:
             keys = _keys(definition, value, len(items))
             children = [self(item, f"{name}.{key}" if name else key) for key, item in zip(keys, items)]
             return Tree(name, kind, copy.copy(context), children, definition)
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, (dict, list, tuple, *FROZEN_MAPPINGS)):
             return self._container_subclass(value, name)
         if is_plain_object(value):
             return Instance(
@@ -289,18 +287,21 @@ def _keys(definition: Any, value: Any, count: int) -> list[str]:
 
 
 def _flatten_subclass(value: Any) -> tuple[list[Any], Any]:
-    """A subclass of dict, list or tuple that nobody registered: its items, then its attributes."""
+    """An unregistered frozen mapping or subclass of dict, list or tuple: its items, then its attributes."""
     attributes = {} if getattr(value, "__dict__", None) is value else attributes_of(value)
-    keys = list(value) if isinstance(value, dict) else None
-    items = list(value.values() if isinstance(value, dict) else value)
+    keys = None if isinstance(value, list | tuple) else list(value)
+    items = list(value if keys is None else value.values())
     return [*items, *attributes.values()], (type(value), keys, len(items), list(attributes))
 
 
 def _unflatten_subclass(children: Any, context: Any) -> Any:
     kind, keys, count, attributes = context
     items = children[:count]
-    value = tuple.__new__(kind, items) if issubclass(kind, tuple) else kind.__new__(kind)
-    if keys is not None:
+    if frozen := next((base for base in FROZEN_MAPPINGS if issubclass(kind, base)), None):
+        value = frozen.__new__(kind, dict(zip(keys, items)))
+    else:
+        value = tuple.__new__(kind, items) if issubclass(kind, tuple) else kind.__new__(kind)
+    if isinstance(value, dict):
         for key, item in zip(keys, items):
             value[key] = item
     elif isinstance(value, list):

@@ -1,7 +1,5 @@
 """Takes wrapper subclasses apart into plain tensors, and puts them together again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -137,7 +135,7 @@ def same_metadata(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(same_metadata(item, second[key]) for key, item in first.items())
     if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(same_metadata, first, second))
+        return len(first) == len(second) and all(map(same_metadata, first, second, strict=True))
     return same_constant(first, second)
 
 

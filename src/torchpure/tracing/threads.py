@@ -1,7 +1,5 @@
 """Work that the function gives to another thread. No recorder sees it, so it must not touch the same tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """What a trace knows beyond a plain graph: which tensors share memory, and what autograd makes of them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Gives a twin its tensor's place in autograd: `requires_grad`, a history, hooks and `.grad`."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,7 +50,7 @@ def mirror_autograd(recorder: Recorder, lifted: Lifted) -> None:
 
 def _give_history(recorder: Recorder, twin: torch.Tensor) -> GradientEdge:
     with recorder.unobserved():
-        _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], recorder)  # type: ignore[no-untyped-call]
+        _NonLeaf.apply(torch.empty(0, device="cpu", requires_grad=True), [twin], recorder)
         assert twin.grad_fn is not None
         return GradientEdge(twin.grad_fn, 0)
 

@@ -1,7 +1,5 @@
 """Each real tensor that user code touches gets a twin without data, on first sight."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Calls that depend on values: folded where those are constants, else given symbols or assertions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any

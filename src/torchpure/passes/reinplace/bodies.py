@@ -1,7 +1,5 @@
 """Branches and loops whose bodies write their operands, run by plain Python."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The memory of the rewritten graph: where each pure value is held, and which later writes have damaged it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple

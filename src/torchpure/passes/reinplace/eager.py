@@ -1,7 +1,5 @@
 """What the pass may assume of the program that a pure graph came from."""
 
-from __future__ import annotations
-
 import torch
 
 from torchpure._torch import OpOverload

@@ -1,7 +1,5 @@
 """Where each value should be, so that the scatters, joins and write-backs after it have nothing left to copy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The pass gives the views that it adds no particular strides. A consumer that reads `meta["val"]` needs them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Appends the calls of the rewritten graph, and keeps track of what they read and write."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Decides which memory a call may write, and keeps values at their homes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from typing import NamedTuple

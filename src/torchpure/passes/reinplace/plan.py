@@ -1,7 +1,5 @@
 """What is known of a graph before any choice is made."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torchpure.ir.graph import Graph, Node, Value, variables_in

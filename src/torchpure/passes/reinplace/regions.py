@@ -1,7 +1,5 @@
 """Places in a buffer, made canonical: two ways to the same elements in the same order give one object."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Walks a pure graph forwards, and writes in place wherever that has not been forbidden."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Rewrites a graph, forbids the writes that spoil a read, and starts again."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds the operator that writes what a pure call returns."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -43,7 +41,7 @@ def in_place_form(node: Node) -> InPlace | None:
         return None
     named = twin_arguments(facts_of(node.op), twin, node.args, node.kwargs)
     targets, results = variables_in([named.get(name) for name in facts_of(twin).written]), node.results
-    if len(targets) != len(results) or not all(map(fits, targets, results)):
+    if len(targets) != len(results) or not all(map(fits, targets, results, strict=True)):
         return None
     return InPlace(twin, named, list(zip(targets, results)))
 

@@ -1,7 +1,5 @@
 """Pure calls that copy an operand and write the copy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

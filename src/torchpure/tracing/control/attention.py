@@ -1,7 +1,5 @@
 """Records `flex_attention`, whose bodies compute one score and one mask entry."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

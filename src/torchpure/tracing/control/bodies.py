@@ -4,8 +4,6 @@ The body runs under the recorder of the program around it, so its closures and v
 then cut out of the trace, and whatever they use from outside becomes an operand.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ The body is recorded once, on parameters that have memory of their own. In Pytho
 tensors. Where a write would tell the two apart, that iteration is recorded by itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +55,7 @@ class _Iteration:
 
     def check_carried(self) -> None:
         result = self.recorded.result
-        if not self.start.is_like(result, self.count) or not all(map(_alike, self.initial, self.next)):
+        if not self.start.is_like(result, self.count) or not all(map(_alike, self.initial, self.next, strict=False)):
             old, new = ([getattr(leaf, "layout", leaf) for leaf in parts.leaves] for parts in (self.start, result))
             raise self.recorder.refusal(
                 f"The loop carries {old}, but its body returns {new}.",

@@ -1,7 +1,5 @@
 """Hands an operator's results to the program, with a history where real autograd runs above the recorder."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -131,4 +129,4 @@ class _Attached(torch.autograd.Function):
 
 
 def _attach(rule: _Recomputation, results: list[Any], *operands: torch.Tensor) -> None:
-    _Attached.apply(rule, results, *operands)  # type: ignore[no-untyped-call]
+    _Attached.apply(rule, results, *operands)
