@@ -31,6 +31,8 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 UNINITIALISED |= {"resize_", "resize_as_"}
 # Their kernels ignore the strides of `out`, and write outside it.
 UNSAFE_OUTS = {"tril", "triu", "narrow_copy", "nn.functional.avg_pool3d", "nn.functional.linear"}
+# Its kernel takes the last stride for 1, and else reads outside its operands.
+UNSAFE_STRIDES = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 
 
 class Trial(NamedTuple):
@@ -180,6 +182,9 @@ def plain_trials(info: Any, count: int) -> Iterator[Trial]:
         if not all(map(is_plain, judge.tensors(eagerly(sample, info.op)))):
             return
         yield Trial(f"plain {index}", program(sample), sample.tensors)
+        if info.name in UNSAFE_STRIDES:
+            yield from (Trial(f"{other} {index}", program(sample), sample.tensors, other) for other in OTHER_SUBJECTS)
+            continue
         if any(tensor.dim() > 1 for tensor in sample.tensors):
             yield Trial(f"transposed {index}", program(sample), list(map(transposed, sample.tensors)))
         if any(tensor.dim() > 2 for tensor in sample.tensors):

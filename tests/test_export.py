@@ -538,3 +538,16 @@ def test_an_argument_that_is_reordered_exports():
 
     module = torchpure.export(function, ({"first": torch.ones(1), "second": torch.ones(1)},)).module()
     assert module({"first": torch.ones(1), "second": torch.ones(1)}) == 3
+
+
+def test_state_that_is_set_up_lazily_beside_state_that_is_rebound():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lazy, self.rebinds = stateful.lazy(), stateful.rebinds()
+
+        def forward(self, x):
+            return self.lazy(x), self.rebinds(x)
+
+    module, eager = twins(Both)
+    assert_same_steps(torchpure.export(module, example()).module(), eager)

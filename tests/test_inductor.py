@@ -159,3 +159,13 @@ def test_whole_training_step(kind):
     run = partial(test_training.train, test_training.network(), optimizer_for)
     ours = run(lambda step: test_training.captured(step).compile("inductor"))
     assert_close(ours, run(), rtol=1e-4, atol=1e-5)
+
+
+@slow
+def test_a_result_that_inductor_finds_equal_to_another_tensor_is_apart_from_it():
+    def fn(x):
+        y = x.sin()
+        return x * 1, (x + 0).t(), y, y / 1, y.max(0).values - 0
+
+    report = torchpure.check(fn, (torch.randn(3, 4),), candidate=recompiled(fn))
+    assert report.ok and report.eager_error is None, report

@@ -475,3 +475,12 @@ def test_a_packed_sequence_runs_under_functionalize_alone():
     torch.testing.assert_close(torchpure.functionalize(function)(x), function(x))
     with pytest.raises(torchpure.CaptureError, match="packed sequence"):
         torchpure.capture(function, (x,))
+
+
+def test_an_operator_stays_whole_if_its_decomposition_changes_a_used_result():
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    args, table = (torch.randn(2, 2, 3, 8),), torch.export.default_decompositions()
+    for count, stays in ((2, True), (1, False)):
+        program = torchpure.capture(lambda x, count=count: attention(x, x, x)[:count], args, decompositions=table)
+        torch.testing.assert_close(program(*args), attention(*args * 3)[:count])
+        assert any(node.target is attention for node in program.graph_module.graph.nodes) is stays

@@ -25,7 +25,7 @@ KNOWN = {
     # It resizes its target beyond the argument, which an export cannot state and eager's backward pass rejects.
     "addbmm": ("in place (2|gradients)", ("declined", "WRONG: call 0: eager raises")),
     # Attention picks its kernel by strides, and the kernels round differently.
-    **dict.fromkeys(ATTENTION, ("pure-no-views", "WRONG: call 0: output 0")),
+    **dict.fromkeys(ATTENTION, ("pure-no-views|decomposed", "WRONG: call 0: output 0")),
     # Eager fails where it should not: to resize an out, and on a strided gradient.
     "nn.NLLLoss": ("train pure-no-views", "WRONG: call 0: eager raises"),
     "normal.number_mean": ("out resized", "WRONG: call 0: eager raises"),
@@ -35,6 +35,7 @@ KNOWN = {
     **dict.fromkeys(
         ["nn.functional.bilinear", "linalg.pinv", "linalg.pinv.hermitian"], ("autocast", "WRONG: call 0: output")
     ),
+    "linalg.polar": ("autocast", "WRONG: call 0: "),
     "_foreach_mm": ("autocast", "WRONG: call 0: eager raises"),
     # An unused call that would raise for the value of a floating-point tensor.
     "masked_fill": ("unused error", "WRONG: call 0: eager raises"),

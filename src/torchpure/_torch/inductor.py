@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,20 +71,54 @@ class _KeepCopies(CustomGraphPass):
         for user in [*copies, graph.output_node()] if copies else ():
             for source in user.all_input_nodes[user.op != "output" :]:
                 if _root_of(source) in written:
-                    with graph.inserting_before(copies[0]):
-                        clone = graph.call_function(aten.clone.default, (source,))
-                    with V.fake_mode:
-                        clone.meta["val"] = source.meta["val"].clone()
-                    user.replace_input_with(source, clone)
+                    user.replace_input_with(source, _clone(source))
 
     def uuid(self) -> Any:
         return get_hash_for_files((__file__,))
+
+
+def _clone(source: Node) -> Node:
+    """Before the trailing copies."""
+    graph = source.graph
+    first, *_ = *graph.find_nodes(op="call_function", target=aten.copy_.default), graph.output_node()
+    with graph.inserting_before(first):
+        clone = graph.call_function(aten.clone.default, (source,))
+    with V.fake_mode:
+        clone.meta["val"] = source.meta["val"].clone()
+    return clone
 
 
 def _root_of(node: Any) -> Any:
     while node.target is operator.getitem or getattr(node.target, "is_view", False):
         node = node.args[0]
     return node
+
+
+def _shared_results(graph: torch.fx.Graph) -> set[int]:
+    """The positions of those that share memory with an input, a constant or another result."""
+    results: Any = graph.output_node().args[0]
+    roots = {position: _memory_of(item) for position, item in enumerate(results) if isinstance(item, Node)}
+    counts = Counter(roots.values())
+    return {position for position, root in roots.items() if root.op != "call_function" or counts[root] > 1}
+
+
+def _memory_of(node: Any) -> Any:
+    """The results of one call have memory of their own, unless they are views."""
+    while getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _separate(module: torch.fx.GraphModule, positions: set[int]) -> None:
+    """Inductor replaces `x * 1` by `x`, also as a result, which the caller may then write."""
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    results = list(results)
+    for position in sorted(positions):
+        if isinstance(results[position].meta.get("val"), torch.Tensor):
+            results[position] = _clone(results[position])
+    output.args = (results,)
+    module.recompile()
 
 
 def compile_module(module: torch.fx.GraphModule, mode: Any) -> Callable[..., Sequence[Any]]:
@@ -106,7 +141,9 @@ def compile_module(module: torch.fx.GraphModule, mode: Any) -> Callable[..., Seq
         tracing(TracingContext(mode)),
     ):
         device = next((item.device for item in inputs if isinstance(item, torch.Tensor)), torch.device("cpu"))
+        shared = _shared_results(module.graph)
         module = compile_fx._recursive_joint_graph_passes(module, input_device=device)
+        _separate(module, _shared_results(module.graph) - shared)
         output = module.graph.output_node()
         results: Any = output.args[0]
         output.meta["user_visible_output_idxs"] = [at for at, item in enumerate(results) if isinstance(item, Node)]

@@ -14,7 +14,9 @@ from torch._subclasses import fake_tensor
 _C: Any = torch._C
 Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
-FOREACH_ADD = (torch._foreach_add, torch._foreach_add_)
+FOREACH_ADD: list[Any] = [torch._foreach_add, torch._foreach_add_]
+if public := getattr(torch, "foreach", None):  # Not in torch 2.13.
+    FOREACH_ADD += [public.add, public.add_]
 require: Callable[..., None] = torch._check
 NeedsValuesError = fake_tensor.DynamicOutputShapeException
 

@@ -132,7 +132,8 @@ class Plan:
         written = {value for value, access in zip(self.graph.inputs, self.accesses) if access.first_write >= 0}
         holders = Counter(new.storage for new in news.values() if isinstance(new, Handle))
         reachable = (slots[0].get() for slots in recording.state.slots.values()) if recording.updates else ()
-        storages = Counter(storage_of(tensor)[:2] for tensor in reachable if tensor.layout is torch.strided)
+        dense = (item for item in reachable if torch.is_tensor(item) and item.layout is torch.strided)
+        storages = Counter(storage_of(tensor)[:2] for tensor in dense)
         for holder, key, _, name in recording.updates:
             if not isinstance(holder, Holder):
                 continue

@@ -37,11 +37,15 @@ def check_dtypes(facts: Facts, args: Any, kwargs: Any, results: list[Layout], ta
     key = facts, pairs, tuple((value.layout.dtype, not value.layout.shape) for value in operands)
     if key in _accepted:
         return
-    if _kernel_accepts(facts, *rehearsal.in_miniature(args, kwargs)):
+    small = rehearsal.in_miniature(args, kwargs)
+    if _kernel_accepts(facts, *small):
         _accepted.add(key)
         return
     for result, target in pairs:
         if not torch.can_cast(result, target):
+            if rehearsal.is_possible(facts, *small):
+                if isinstance(error := rehearsal.error_of(facts, *small), NotImplementedError):
+                    raise error  # Eager looks for a kernel first.
             raise RuntimeError(f"result type {result} can't be cast to the desired output type {target}")
 
 

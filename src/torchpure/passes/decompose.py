@@ -25,7 +25,8 @@ DEPTH_LIMIT = 32
 
 def decompose(graph: Graph, shapes: Shapes, table: Table, *, composites: bool = False) -> Graph:
     """With `composites`, also takes apart every composite operator that the table does not name."""
-    return rewrite(graph, shapes, _Decomposer(table, composites))
+    used = {*variables_in(graph.outputs), *(operand for node in graph.nodes for operand in node.operands)}
+    return rewrite(graph, shapes, _Decomposer(table, composites, used))
 
 
 def has_rules(table: Table | None) -> TypeGuard[Table]:
@@ -34,8 +35,8 @@ def has_rules(table: Table | None) -> TypeGuard[Table]:
 
 
 class _Decomposer:
-    def __init__(self, table: Table, composites: bool) -> None:
-        self.table, self.composites = table, composites
+    def __init__(self, table: Table, composites: bool, used: set[Any]) -> None:
+        self.table, self.composites, self.used = table, composites, used
         self.to_core = not composites and rule_in(table, aten._unsafe_view.default) is not None
         """Whether this is one of PyTorch's tables for core ATen, which all respell that view."""
         self.rules: dict[Any, Callable[..., Any] | None] = {}
@@ -70,10 +71,17 @@ class _Decomposer:
         if fragment is None:
             return KEEP
         _check_result(node, fragment[1])
+        if self._replaces_a_used_result(node, fragment[1]):
+            return KEEP
         self.open.append(key)
         outputs = iter(splice(builder, fragment[0], operands, self))
         self.open.pop()
         return map_variables(fragment[1], lambda _: next(outputs))
+
+    def _replaces_a_used_result(self, node: Node, result: Any) -> bool:
+        """PyTorch's rule for fused attention returns the weights where the kernel returns their log-sum."""
+        pairs = zip(items_in([node.result], Value), items_in([result], Value))
+        return any(old in self.used and len(old.layout.shape) != len(new.layout.shape) for old, new in pairs)
 
     def _trace(
         self, shapes: Shapes, rule: Callable[..., Any], operands: list[Value], args: Any, kwargs: Any
