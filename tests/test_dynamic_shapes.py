@@ -231,3 +231,10 @@ def test_a_dynamic_program_under_a_transform_or_tracer(around):
         torch.testing.assert_close(torch.vmap(program)(batch), torch.vmap(function)(batch))
     else:
         torch.testing.assert_close(make_fx(lambda x: program(x))(batch[0])(batch[1]), function(batch[1]))
+
+
+def test_a_view_that_rejects_a_dtype_raises_eager_s_error():
+    with pytest.raises(RuntimeError, match="only supported for half"):
+        torchpure.capture(
+            lambda x: torch.view_as_complex(x), (torch.ones(3, 2).long(),), dynamic_shapes=[{0: Dim.AUTO}]
+        )

@@ -59,10 +59,6 @@ class ExpressionWriter(InputWriter):
         calls += [f"torch._neg_view({name})"] * self.may_negate(name)
         return self.pick(*(name + text for text in unusual), *calls, *(self.strided(name, "") for _ in range(4)))
 
-    def may_negate(self, name):
-        """The sign that negation gives a complex zero depends on strides."""
-        return self.rounds or not self.names[name].is_complex()
-
     def strided(self, name, suffix):
         rank = self.pick(1, 2, 2)
         shape, strides = [self.pick(1, 2, 3) for _ in range(rank)], [self.pick(1, 2, 3, 4) for _ in range(rank)]

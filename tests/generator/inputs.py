@@ -45,6 +45,10 @@ class InputWriter:
         parts = [part for t in tensors if not is_integer(t) for part in ((t.real, t.imag) if t.is_complex() else (t,))]
         return all(((part == part.round()) & (part.abs() < 1e5)).all() for part in parts)
 
+    def may_negate(self, name):
+        """The sign that negation gives a complex zero depends on strides."""
+        return self.rounds or not self.names[name].is_complex()
+
     def tensor(self):
         """Mostly a recent one, so that chains grow."""
         return self.pick(*(self.tensors[-3:] if self.chance(0.5) else self.tensors))
@@ -99,7 +103,8 @@ class InputWriter:
         ]
         if self.features.gradients and not self.features.transformed:
             exotic += [f"{self.pick(*plain, *exotic)}.detach().requires_grad_()"] * 2
-        exotic += [self.pick(f"{pool}.conj().imag", f"{pool}.real", f"torch._neg_view({pool})", f"{pool}.unbind()[1]")]
+        negated = f"torch._neg_view({pool})" if pool not in self.names or self.may_negate(pool) else pool
+        exotic += [self.pick(f"{pool}.conj().imag", f"{pool}.real", negated, f"{pool}.unbind()[1]")]
         restricted = self.features.subclasses or self.features.dynamic
         return self.pick(*plain, *unusual, *([] if restricted else exotic))
 

@@ -156,6 +156,8 @@ def _ask(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], oracle: fake
             with fakes.consulting(oracle), python_kernels(oracle.shape_env is not None):
                 result = fake_result(facts, given, named)
         except fakes.NO_FAKE_KERNEL as error:
+            if facts.view and facts.builtin and isinstance(error.__context__, NotImplementedError):
+                raise error.__context__ from None  # A view's shape rule is its kernel, which rejects this dtype.
             raise NoShapeRule("it has no fake kernel") from error
     bindings = symbols.take_new_symbols(oracle and oracle.shape_env, result)
     return Inference(map_nest(result, torch.Tensor, describe), True, facts.always_runs, bindings)
