@@ -37,6 +37,12 @@ def steady(function, seconds=0.5):
     return statistics.median(samples)
 
 
+def in_turns(functions, seconds=0.5, rounds=5):
+    """`steady` for each, taking turns, so that a slow spell of the machine meets them all."""
+    samples = [[steady(function, seconds / rounds) for function in functions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples)]
+
+
 def _resident(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))

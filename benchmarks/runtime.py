@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 import torchpure
-from benchmarks.harness import duration, megabytes, steady, table
+from benchmarks.harness import duration, in_turns, megabytes, steady, table
 from benchmarks.workloads import WORKLOADS
 
 SUBJECTS = {
@@ -31,7 +31,7 @@ def _write_heavy(peers):
         function, args = build()
         subjects = [s for s in SUBJECTS if s != "aot_eager" or (peers and name not in TOO_SLOW_TO_COMPILE)]
         runs = {subject: SUBJECTS[subject](function, args) for subject in subjects}
-        times = {subject: steady(partial(run, *args)) for subject, run in runs.items()}
+        times = dict(zip(runs, in_turns([partial(run, *args) for run in runs.values()])))
         yield (
             name,
             *(duration(times[subject]) if subject in times else "not run" for subject in SUBJECTS),
@@ -72,7 +72,7 @@ def _small_operators():
     for name, (function, args, gradients) in cases.items():
         with torch.set_grad_enabled(gradients):
             program = torchpure.capture(function, args)
-            eager, ours = (steady(partial(run, *args), 1) for run in (function, program))
+            eager, ours = in_turns([partial(run, *args) for run in (function, program)], 1)
         yield name, duration(eager), duration(ours), f"{eager / ours:.2f}x"
 
 

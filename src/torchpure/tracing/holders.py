@@ -206,13 +206,13 @@ def is_plain_object(value: Any) -> bool:
 
 
 def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | None:
-    if isinstance(value, FROZEN_MAPPINGS):
-        return MappingHolder(value, value, parent, key)
     if isinstance(value, dict):
         return (Holder if isinstance(key, str) and key == BUFFER_TABLE else OrderedHolder)(value, value, parent, key)
     if isinstance(value, list | deque):
         return SequenceHolder(value, value, parent, key)
-    return SetHolder(value, value, parent, key) if isinstance(value, set) else None
+    if isinstance(value, set):
+        return SetHolder(value, value, parent, key)
+    return MappingHolder(value, value, parent, key) if isinstance(value, FROZEN_MAPPINGS) else None
 
 
 class ArrayContents(bytes):

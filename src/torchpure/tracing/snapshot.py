@@ -5,7 +5,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
@@ -36,6 +36,7 @@ from torchpure.tracing.structure import ATOMS
 
 # What a GraphModule keeps about its own code is no state of the program.
 _GRAPH_MODULE_RECORDS = frozenset({"meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec"})
+_PLAIN = frozenset({dict, OrderedDict, set, list})
 _WEAK = (weakref.ref, *weakref.ProxyTypes)
 _CACHED: Any = type(functools.lru_cache(abs))
 
@@ -124,6 +125,11 @@ class Snapshot:
 
     def _visit(self, value: Any, parent: Holder, key: Any, indices: tuple[int, ...]) -> None:
         kind: Any = type(value)
+        if kind in _PLAIN and not indices:  # Each module has a dozen of these.
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._add(container_holder(value, parent, key))
+            return
         if kind in _WEAK and (value := _module_behind(value)) is not None:
             kind = type(value)
         if isinstance(value, tuple):
