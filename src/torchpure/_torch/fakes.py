@@ -35,7 +35,19 @@ def static_oracle() -> FakeTensorMode:
 
 
 def fake_of(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return FakeTensor(mode, meta, device)
+    """The constructor's checks take most of its time, so it runs once for each mode and device."""
+    models = vars(mode).setdefault("_torchpure_attributes", {})
+    if (attributes := models.get(device)) is None:
+        attributes = models[device] = vars(FakeTensor(mode, meta, device))
+    fake = torch._C.TensorBase._make_subclass(
+        FakeTensor, meta, meta.requires_grad, dispatch_device=True, device_for_backend_keys=device
+    )
+    if mode._allow_unsafe_data_ptr_access:
+        torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+    vars(fake).update(attributes)
+    return fake
 
 
 @contextmanager

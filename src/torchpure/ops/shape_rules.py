@@ -126,6 +126,16 @@ def _batch_norm(tensor: torch.Tensor, *arguments: Any) -> Any:
     return tensor.new_empty(tensor.shape), tensor.new_empty(0), tensor.new_empty(0)
 
 
+def _addmm(bias: torch.Tensor, first: torch.Tensor, second: torch.Tensor, **scales: Any) -> Any:
+    """As a linear layer calls it. PyTorch's rule traces two scalings, a product and a sum."""
+    layouts = shift, left, right = Layout.of(bias), Layout.of(first), Layout.of(second)
+    if scales or any(item.symbolic or (item.dtype, item.device) != (left.dtype, left.device) for item in layouts):
+        return None
+    if not (left.dtype.is_floating_point and len(left.shape) == 2 and len(shift.shape) == 1):
+        return None
+    return first.new_empty(left.shape[0], *shift.shape) if right.shape == (left.shape[1], *shift.shape) else None
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
@@ -138,6 +148,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten._foreach_addcdiv.Tensor: _like_each,
     aten._foreach_addcmul.Tensor: _like_each,
     aten.native_batch_norm.default: _batch_norm,
+    aten.addmm.default: _addmm,
     aten.one_hot.default: _one_hot,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,
