@@ -8,7 +8,7 @@ import torchpure
 from benchmarks import harness
 from benchmarks.harness import duration, megabytes
 
-# name: (architecture, layers). Profiling used the first four only.
+# name: (architecture, layers). Profiling used the first six only.
 MODELS = {
     "GPT-2 (12)": ("gpt2", 12),
     "BERT (12)": ("bert", 12),
