@@ -70,7 +70,7 @@ class _KeepCopies(CustomGraphPass):
         written = {copy.args[0] for copy in copies}
         for user in [*copies, graph.output_node()] if copies else ():
             for source in user.all_input_nodes[user.op != "output" :]:
-                if _root_of(source) in written:
+                if _memory_of(source) in written:
                     user.replace_input_with(source, _clone(source))
 
     def uuid(self) -> Any:
@@ -86,12 +86,6 @@ def _clone(source: Node) -> Node:
     with V.fake_mode:
         clone.meta["val"] = source.meta["val"].clone()
     return clone
-
-
-def _root_of(node: Any) -> Any:
-    while node.target is operator.getitem or getattr(node.target, "is_view", False):
-        node = node.args[0]
-    return node
 
 
 def _shared_results(graph: torch.fx.Graph) -> set[int]:
@@ -143,7 +137,8 @@ def compile_module(module: torch.fx.GraphModule, mode: Any) -> Callable[..., Seq
         device = next((item.device for item in inputs if isinstance(item, torch.Tensor)), torch.device("cpu"))
         shared = _shared_results(module.graph)
         module = compile_fx._recursive_joint_graph_passes(module, input_device=device)
-        _separate(module, _shared_results(module.graph) - shared)
+        if merged := _shared_results(module.graph) - shared:
+            _separate(module, merged)
         output = module.graph.output_node()
         results: Any = output.args[0]
         output.meta["user_visible_output_idxs"] = [at for at, item in enumerate(results) if isinstance(item, Node)]

@@ -94,7 +94,7 @@ def is_lazy_table(table: Any) -> bool:
 def rule_in(table: Any, op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's lazy table has its ATen rules from the start, and any other look-up loads all the rest."""
     rules = table.decomp_table if op.namespace == "aten" and is_lazy_table(table) else table
-    rule: Callable[..., Any] | None = rules[op] if op in rules else None
+    rule: Callable[..., Any] | None = rules[op] if op in rules else None  # The lazy table has no `get`.
     return rule
 
 

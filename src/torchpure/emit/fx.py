@@ -9,7 +9,7 @@ import torch
 from torchpure._torch import fakes, fx
 from torchpure._torch.dispatch import undisturbed
 from torchpure.emit.names import Names
-from torchpure.ir.graph import Graph, Node, Number, Value, map_nest, map_variables, variables_in
+from torchpure.ir.graph import Graph, Node, Number, Value, map_nest, map_variables, used_in, variables_in
 from torchpure.ir.origin import Frame, Origin, Scope
 from torchpure.layout.layout import Layout
 
@@ -121,7 +121,7 @@ class FxBuilder:
             if value not in self.nodes:
                 self.nodes[value] = self._attribute("constant", tensor)
                 self.nodes[value].meta["val"] = self.metadata.val(value)
-        used = {operand for node in graph.nodes for operand in node.operands} | set(variables_in(graph.outputs))
+        used = used_in(graph)
         for node in graph.nodes:
             self._add(node, used)
         outputs = tuple(map_variables(graph.outputs, self.nodes.__getitem__))

@@ -17,7 +17,7 @@ from torchpure.emit.fx import Metadata
 from torchpure.emit.onnx_numbers import ARITHMETIC
 from torchpure.emit.onnx_operators import with_onnx_operators
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Graph, Number, Value, variables_in
+from torchpure.ir.graph import Graph, Number, Value, used_in
 from torchpure.ops.inference import Shapes
 from torchpure.passes.symbols import bind_symbols
 
@@ -66,7 +66,7 @@ def _without_state(graph: Graph, interface: Interface) -> tuple[Graph, Interface
         if isinstance(output, Value | Number) and slot.name not in nexts
     }
     outputs = {_unique(name, taken): output for name, output in (results | nexts).items()}
-    used = {operand for node in graph.nodes for operand in node.operands} | set(variables_in(graph.outputs))
+    used = used_in(graph)
     return replace(graph, outputs=list(outputs.values())), replace(
         interface,
         members=[member for member in interface.members if member.value in used and member.value not in written],

@@ -78,6 +78,11 @@ _SEQUENCES = (list, tuple)
 _VARIABLES = (Value, Number)
 
 
+def used_in(graph: Graph) -> set[Any]:
+    """The variables that a node reads or the graph returns."""
+    return {operand for node in graph.nodes for operand in node.operands} | set(variables_in(graph.outputs))
+
+
 def variables_in(nest: Sequence[Any] | dict[str, Any]) -> list[Any]:
     found: list[Any] = []
     for item in nest.values() if isinstance(nest, dict) else nest:

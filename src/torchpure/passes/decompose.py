@@ -9,7 +9,7 @@ from torchpure._torch import OpOverload
 from torchpure._torch.operators import is_composite, is_lazy_table, rule_in
 from torchpure._torch.symbols import SYMBOLIC, key_of
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Graph, Node, Value, items_in, map_variables, variables_in
+from torchpure.ir.graph import Graph, Node, Value, items_in, map_variables, used_in, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops.builder import Builder
 from torchpure.ops.inference import Shapes
@@ -25,8 +25,7 @@ DEPTH_LIMIT = 32
 
 def decompose(graph: Graph, shapes: Shapes, table: Table, *, composites: bool = False) -> Graph:
     """With `composites`, also takes apart every composite operator that the table does not name."""
-    used = {*variables_in(graph.outputs), *(operand for node in graph.nodes for operand in node.operands)}
-    return rewrite(graph, shapes, _Decomposer(table, composites, used))
+    return rewrite(graph, shapes, _Decomposer(table, composites, used_in(graph)))
 
 
 def has_rules(table: Table | None) -> TypeGuard[Table]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchpure._torch import OpOverload
-from torchpure.ir.graph import Graph, Node, Value, map_variables, variables_in
+from torchpure.ir.graph import Graph, Node, Value, map_variables, used_in, variables_in
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
 from torchpure.ops.inference import Shapes
@@ -60,7 +60,7 @@ def with_lasting_checks(graph: Graph) -> Graph:
     checks = [node for node in checks if facts_of(node.op).builtin and not facts_of(node.op).seeded]
     if not checks:
         return graph
-    used = {*variables_in(graph.outputs), *(operand for node in graph.nodes for operand in node.operands)}
+    used = used_in(graph)
     unused = {node for node in checks if isinstance(node.results[0], Value) and used.isdisjoint(node.results)}
     nodes = []
     for node in graph.nodes:

@@ -284,7 +284,7 @@ class Snapshot:
             return False
         if self._of_threads and any(holder.changes() for holder in self._of_threads):
             return False
-        return all(map(is_, chain.from_iterable(self._collections), self._contents, strict=True)) and all(
+        return all(map(is_, chain.from_iterable(self._collections), self._contents, strict=False)) and all(
             get(name) is value for get, name, value in self._attributes
         )
 
