@@ -238,3 +238,23 @@ def test_a_view_that_rejects_a_dtype_raises_eager_s_error():
         torchpure.capture(
             lambda x: torch.view_as_complex(x), (torch.ones(3, 2).long(),), dynamic_shapes=[{0: Dim.AUTO}]
         )
+
+
+def test_a_write_to_overlapping_arguments_of_many_dynamic_dimensions():
+    """Whether their views can be flattened is a claim of many alternatives, which must not be multiplied out."""
+
+    def function(whole, part):
+        flat = whole.flatten()
+        part.relu_()
+        flat += 1
+        whole.copy_(part)
+        piece = whole.chunk(2, 3)[-1]
+        piece.mul_(piece)
+        return flat * 1
+
+    def dynamic(*args):
+        return torchpure.capture(function, args, dynamic_shapes=[dict.fromkeys(range(4), Dim.AUTO)] * 2)(*args)
+
+    pool = torch.randn(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+    report = torchpure.check(function, (pool, pool[..., 1:]), candidate=dynamic)
+    assert report.ok, report

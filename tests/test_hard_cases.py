@@ -25,6 +25,15 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "window transposed in place after a write through another argument": case(
+        HISTORY, [".view(-1)[1:-1]", ""], "x1.fill_(7)", "return x0.as_strided([2, 1], [4, 1], 2).transpose_(0, -1)"
+    ),
+    "expanded windows copied onto themselves": case(
+        "ramp(2, n, 2, m).contiguous(memory_format=torch.channels_last).requires_grad_() * 1",
+        ["[:1].expand(2, 4, 2, 3)"],
+        "t = x0.unfold(2, 2, 2)",
+        "t.copy_(t)",
+    ),
     "copy onto itself from fewer dimensions": case(POOL, ["[0]"], "x0[None].copy_(x0)", dynamic=True),
     "saved through .data, then written": case(HISTORY, [""], "y = x0 * x0.data", "return x0.add_(y)"),
     "saved and written through one .data": case(HISTORY, [""], "t = x0.data", "y = x0 * t", "t.add_(1)", "return y"),
@@ -654,6 +663,12 @@ def test_a_recorded_backward_pass_declines_a_new_history_for_an_expanded_argumen
 def test_a_write_to_the_base_of_an_argument_that_has_become_a_leaf_is_declined():
     sample = case(POOL, ["", "[1:]"], "x1.requires_grad_()", "x0.add_(1)")
     assert run(sample, "capture") == Verdict("declined", "makes an input require a gradient, which")
+
+
+@pytest.mark.parametrize("subject", ["capture", "functionalize"])
+def test_a_write_to_an_older_view_of_an_argument_that_has_become_a_leaf_is_declined(subject):
+    sample = case(POOL, ["[1:]"], "t = x0[1]", "x0.requires_grad_()", "t.mul_(2)")
+    assert run(sample, subject) == Verdict("declined", "still holds a view that it took before")
 
 
 def test_a_write_to_a_piece_fails_in_a_call_with_more_gradients_than_the_example():

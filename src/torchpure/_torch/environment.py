@@ -21,6 +21,7 @@ from torchpure.ir.origin import Frame, is_machinery
 IntegerWrapper: Any = dynamic_shapes._IntWrapper
 GENERIC = 2
 """A trace takes each size to be at least this, so that no size broadcasts or empties a tensor."""
+MOST_COMPARISONS = 4
 _REMEMBERING = [m for m in vars(ShapeEnv).values() if hasattr(m, "cache_info") and m.cache_info().maxsize is None]
 """These would keep every environment alive."""
 
@@ -70,6 +71,12 @@ class Environment(ShapeEnv):
             user = _user_frame(asker)
             self.lines[guard.expr] = Frame(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
         return answer
+
+    def get_implications(self, claim: Any) -> Any:  # type: ignore[override]
+        """PyTorch brings a claim into conjunctive form, which takes exponential time."""
+        if len(claim.atoms(sympy.Rel)) > MOST_COMPARISONS:
+            return (claim, sympy.true), (sympy.Not(claim), sympy.false)
+        return super().get_implications(claim)
 
     def _update_var_to_range(self, symbol: Any, *args: Any, **kwargs: Any) -> None:
         """An example of size 1 lies outside the range that the trace assumes."""

@@ -122,6 +122,10 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     return library
 
 
+def is_write_to_leaf_view(error: RuntimeError) -> bool:
+    return str(error).startswith("a view of a leaf Variable")
+
+
 def is_lost_view(error: RuntimeError) -> bool:
     """Whether autograd failed to take a view again by its calls, as it does for a tensor without data."""
     return "INTERNAL ASSERT" in str(error) and "variable.cpp" in str(error)

@@ -82,11 +82,11 @@ def graft(value: Tensor, carrier: Tensor, own_tangent: bool = False) -> Tensor:
 class _GraftOnView(_Graft):
     @staticmethod
     def forward(value: Tensor, carrier: Tensor, own_tangent: bool) -> Tensor:
-        return value.view_as(value)
+        return value[...]  # `view_as` would change the strides of dimensions of size 1, which `copy_` compares.
 
     @staticmethod
     def jvp(context: Any, of_value: Tensor, of_carrier: Tensor, _: None) -> Tensor:
-        return of_value.view_as(of_value)
+        return of_value[...]
 
 
 def as_detached(view: Tensor, carrier: Tensor) -> Tensor:

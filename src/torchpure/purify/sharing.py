@@ -98,13 +98,19 @@ def _find_reads(trace: Trace, accesses: dict[Storage, Access], read_at_end: Sequ
         if call.op is gradient_rules.require_gradients:
             flagged += call.written  # A later write may meet a leaf.
         results = call.results
-        if not (results and results[0].view is call):
+        if not (results and results[0].view is call) or _keeps_history(results[0]):
             for operand in call.operands:
                 if isinstance(operand, Handle) and (access := accesses.get(operand.storage)) is not None:
                     access.last_read = position
     for handle in (*read_at_end, *flagged):
         if handle.storage in accesses:
             accesses[handle.storage].last_read = len(trace.nodes)
+
+
+def _keeps_history(view: Handle) -> bool:
+    """After `t_`, a window's gradient goes through what its memory held at that moment."""
+    noted = view.storage.facts
+    return view in noted.reshaped and bool(noted.windows)
 
 
 def neighbours(extents: Sequence[tuple[Hashable, int, int]]) -> Iterator[tuple[int, int]]:

@@ -117,8 +117,7 @@ def _check_writable(recorder: Recorder, handle: Handle, requires_grad: bool) -> 
             "The program writes a tensor that it made from a NumPy array or a buffer, and a graph cannot write that.",
             "Clone the tensor first, or make it outside the function and pass it in.",
         )
-    if recorder.unwritable and handle.storage.space is not None and handle.storage.place in recorder.unwritable:
-        raise recorder.unwritable[handle.storage.place]
+    recorder.check_writable(handle)
     if requires_grad and family.leaf:
         relatives = (given.storage for given in recorder.trace.inputs if given.family is family)
         if not noted.made_leaves and any(storage.facts.made_leaves for storage in relatives):

@@ -178,6 +178,10 @@ class Recorder(DispatchMode):
         """For a call that needs real tensors. `functionalize` has them."""
         raise self.refusal(cause, remedy)
 
+    def check_writable(self, handle: Handle) -> None:
+        if self.unwritable and handle.storage.space is not None and handle.storage.place in self.unwritable:
+            raise self.unwritable[handle.storage.place]
+
     def knows_values(self, tensor: torch.Tensor) -> bool:
         return False
 
