@@ -25,6 +25,18 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "piece that is written before its base gets a history": case(
+        POOL, ["", ".unbind()[1]", ".clone()" + LEAF], "x1.add_(1)", "x0.sub_(x2)"
+    ),
+    "piece that is written before another part of its base gets a history": case(
+        POOL, ["[0]", ".unbind()[1]", "[0].clone()" + LEAF], "x1.add_(1)", "x0.sub_(x2)"
+    ),
+    "write through .data of an inference tensor": case(
+        HISTORY, [""], "with torch.inference_mode(): y = x0 * 2", "y.data.add_(1)", "return y + 1"
+    ),
+    "negated storage of another dtype": case(
+        COMPLEX, [".conj().imag", ".neg(); x1 = torch._neg_view(x1)"], "x0.set_(x1.untyped_storage(), 1, [2], [2])"
+    ),
     "window transposed in place after a write through another argument": case(
         HISTORY, [".view(-1)[1:-1]", ""], "x1.fill_(7)", "return x0.as_strided([2, 1], [4, 1], 2).transpose_(0, -1)"
     ),
@@ -415,6 +427,7 @@ def test_hard_cases_export_with_the_right_gradient_or_none(name):
 
 
 TRANSFORMED_CASES = {
+    "copy onto its own negation": case(POOL, ["[0, 1]"], "torch._neg_view(x0).copy_(x0)"),
     "draw into an empty tensor": case(POOL, ["[:0]"], "x0[:1].add_(1).normal_()"),
     "write to a row": case(POOL, [""], "y = x0 * 1", "y[-1].mul_(2)", "return y"),
     "writes through two views of one base": case(POOL, ["", "[:, 1:]"], "x1.cumsum_(0)", "x0.neg_()"),

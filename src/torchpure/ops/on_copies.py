@@ -118,19 +118,21 @@ def _copy_with_sharing(operands: Sequence[torch.Tensor], windows: list[list[Any]
         once = layout.without_repeats
         part = operand[tuple(slice(size) for size in once.shape)] if layout.repeated_dims else operand
         # The copies share memory but no history, so that each operand gets the gradient of its own part in the call.
-        flat = _flat_like(memories[memory], layout).detach()
+        flat = memories[memory]
+        flat = (flat if flat.dtype == layout.dtype else flat.view(layout.dtype)).detach()
         first = start // layout.dtype.itemsize
-        window = flat.as_strided(once.shape, once.strides, first)
+        window = _window(flat, once, first)
         window.copy_(once_each(part, window))
-        views.append(partial(flat.as_strided, layout.shape, layout.strides, first))
+        views.append(partial(_window, flat, layout, first))
     # Autograd takes a view for a leaf if its base got a history only later.
     return [view() for view in views]
 
 
-def _flat_like(memory: torch.Tensor, layout: Layout) -> torch.Tensor:
-    flat = memory if memory.dtype == layout.dtype else memory.view(layout.dtype)
-    flat = flat.conj() if layout.conjugate else flat
-    return torch.ops.aten._neg_view(flat) if layout.negative else flat
+def _window(flat: torch.Tensor, layout: Layout, first: Size) -> torch.Tensor:
+    """The signs come last, since forward mode cannot give a tangent to a base that has one."""
+    window = flat.as_strided(layout.shape, layout.strides, first)
+    window = window.conj() if layout.conjugate else window
+    return torch.ops.aten._neg_view(window) if layout.negative else window
 
 
 def _no_gradient(context: Any, *gradients: Any) -> Any:

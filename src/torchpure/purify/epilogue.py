@@ -197,6 +197,12 @@ class _Epilogue:
         place = layout.shape, layout.strides, handle.offset - origin.offset
         return self.step(handover.window, self.replayed[origin], *place, like=handle)  # type: ignore[no-any-return]
 
+    def _is_tracked(self, write: WriteBack) -> bool:
+        storage, lowering = write.target.storage, self.lowering
+        if storage not in lowering.with_new_history and lowering.graph.outputs[write.output].differentiable:
+            return False  # That history is from a write through another input, and autograd may forbid it on this one.
+        return storage.facts.tracked_write and write.target.family is storage.origin.family
+
     def write_back(self, write: WriteBack) -> None:
         noted, layout = write.target.storage.facts, write.target.layout
         target, value = self._target_of(write.target), self.receive(write.output)
@@ -206,7 +212,7 @@ class _Epilogue:
         if not noted.versioned_write:
             self.step(handover.write_unversioned, target, value)
         elif self.lowering.gradients and (
-            not _is_tracked(write) or write.target.storage.origin in self.lowering.leaves
+            not self._is_tracked(write) or write.target.storage.origin in self.lowering.leaves
         ):
             self.step(handover.write_untracked, target, value)
         elif self.lowering.gradients:
@@ -296,7 +302,9 @@ class _Epilogue:
                 if step is not None:
                     self.replay(step)
         # A write that autograd does not see must not undo one that it does.
-        for write in sorted(self.writes, key=_is_tracked):
+        for write in sorted(
+            self.writes, key=lambda item: (self._is_tracked(item), item.target.storage.facts.first_write)
+        ):
             self.write_back(write)
         for handle, leaf in self.lowering.flagged.items():
             self.step(gradient_rules.collect_for, self.replayed[handle], self.receive(self.outputs.add(leaf)))
@@ -316,11 +324,6 @@ class _Epilogue:
         graph = self.lowering.graph
         inputs = self.given + [self.receive(position) for position in range(len(graph.outputs))]
         return Lowered(graph, Graph(inputs, self.nodes, returned), self.writes)
-
-
-def _is_tracked(write: WriteBack) -> bool:
-    storage = write.target.storage
-    return storage.facts.tracked_write and write.target.family is storage.origin.family
 
 
 def _write_with_history(target: torch.Tensor, value: torch.Tensor) -> None:

@@ -173,6 +173,7 @@ class GradientLowering(Lowering):
         if value.differentiable and (tracked or forward_mode_is_active()):
             self.open_log(memory, family if tracked else family.tangents)
         if value.differentiable and tracked:
+            self.with_new_history.add(handle.storage)
             self._check_dtype(memory, handle, value)
             self._check_overlap(handle, value)
         self.log_of(memory)
@@ -307,6 +308,7 @@ class GradientLowering(Lowering):
     def _regrade(self, handle: Handle, value: Value) -> None:
         """Only the handle's own family sees the new history, and no value changes."""
         memory = self.memories[handle.storage]
+        self.with_new_history.add(handle.storage)
         memory.write(self.open_log(memory, handle.family), handle, value)
 
     def note_result(self, handle: Handle, value: Value) -> None:

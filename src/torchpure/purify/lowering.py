@@ -41,6 +41,8 @@ class Lowering:
         """The tensors that the program makes require a gradient, as they were then."""
         self.flagged: dict[Handle, Value] = {}
         """The inputs that the program makes require a gradient, each with the leaf that stands for it."""
+        self.with_new_history: set[Storage] = set()
+        """Those through which a write may have joined a history."""
         self.outside_hooks: list[tuple[Any, Handle, list[Value]]] = []
         """Each with the input that it is on, and the values that it closes over."""
 

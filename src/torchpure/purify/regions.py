@@ -183,6 +183,7 @@ class _Region:
             sources = [old, *(graph.outputs[position] for graph in graphs)]
             results[position].differentiable = any(source.differentiable for source in sources)
             memory.logs[key].replace(results[position])
+            lowering.with_new_history.update(member.storage for member in memory.members)
         if effect and lowering.portable:
             # fx drops a higher-order operator whose results nothing reads, whatever its bodies do.
             lowering.builder.append(

@@ -228,9 +228,12 @@ def _set(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _as_dtype(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handle:
-    """A handle of this dtype on the same storage."""
+    """A handle of this dtype on the same storage, with the same signs."""
     if handle.layout.dtype == dtype:
         return handle
     start = window(recorder, handle, handle.layout.reshaped([0]), 0)
-    viewed: Handle = view_handles(recorder, facts_of(aten.view.dtype), (start, dtype), {})
-    return viewed
+    bits = {aten._conj.default: handle.layout.conjugate, aten._neg_view.default: handle.layout.negative}
+    flips = [(op,) for op, is_set in bits.items() if is_set]  # A dtype view takes no tensor with a sign.
+    for op, *args in (*flips, (aten.view.dtype, dtype), *flips):
+        start = view_handles(recorder, facts_of(op), (start, *args), {})
+    return start

@@ -38,6 +38,8 @@ def _set_grad_enabled(mode: Interceptor, function: Any, args: Any, kwargs: dict[
 
 
 def _get_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], StandIn) and args[0].is_inference() and not torch.is_inference_mode_enabled():
+        function = Tensor.detach  # In eager both get a version counter, which lets them be written.
     result = function(*args)
     for part in parts_of(result):
         part.handle = aliases.detached(mode.recorder, mode.recorder.handle_of(part))
