@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 import torch
 
@@ -11,17 +11,18 @@ from torchpure._torch.tensors import no_subclass_functions
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.example import Example
 from torchpure.boundary.signature import Signature
+from torchpure.boundary.state import StandsForFunction
 from torchpure.runtime.execution import Compiler
 from torchpure.runtime.runners import Runners
 from torchpure.stages import Stages, record
 from torchpure.tracing.facades import has_own_class
 
 
-class Program:
+class Program(StandsForFunction):
     """Made by `torchpure.capture`."""
 
     def __init__(self, stages: Stages) -> None:
-        self.stages = stages
+        self.stages, self.function = stages, stages.tracer.function
         self._has_own_classes = any(has_own_class(tensor) for tensor in stages.recording.parts)
         self._boundary = Boundary(stages.recording, stages.accesses)
         self._runners = Runners(stages, self._boundary)
@@ -69,6 +70,17 @@ class Program:
         from torchpure.inspection.text import describe
 
         return describe(self.stages, stage)
+
+    def __copy__(self) -> Program:
+        same = Program.__new__(Program)
+        vars(same).update(vars(self))
+        return same
+
+    def __getstate__(self) -> Never:
+        raise TypeError(
+            "A program cannot be deep-copied or pickled, since it runs on its function's own objects. "
+            "Copy the model and capture that, or save torchpure.export(...) with torch.export.save."
+        )
 
     def __str__(self) -> str:
         return self.describe()

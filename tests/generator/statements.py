@@ -78,7 +78,8 @@ class Writer(ExpressionWriter):
             step = self.pick("fused_sgd", "fused_adam" if self.rounds else "fused_sgd")
             options.append(f"{step}({name}, {self.like(name)}.detach() + 1, {self.like(name)}.detach() * 1)")
         if features.live:
-            options += [f"if {self.tensor()}.sum().real > 0: {name}.add_({operand})"] * 4 + ["torch.manual_seed(3)"]
+            # A sum that rounds to about zero, as a normalised tensor's does, must not decide the branch.
+            options += [f"if {self.tensor()}.sum().real > 0.3: {name}.add_({operand})"] * 4 + ["torch.manual_seed(3)"]
         return options
 
     def metadata(self, name):

@@ -85,7 +85,7 @@ def _seeded(function, pools):
     return function(*pools)
 
 
-def _compare(sample, eager, candidate, may_raise=False):
+def _compare(sample, eager, candidate):
     pools = [pool.detach() for pool in sample.load()[0](*sample.sizes)]
     try:
         expected = _seeded(eager, pools)
@@ -94,7 +94,7 @@ def _compare(sample, eager, candidate, may_raise=False):
     try:
         found = _seeded(candidate, pools)
     except Exception as error:
-        if may_raise and "second derivative" in str(error):
+        if "no second derivative" in str(error):
             return Verdict("declined", "second derivative")
         return refusal_in(error) or Verdict("failed", repr(error))
     tolerance = 1e-3 if sample.rounds else 1e-5
@@ -126,7 +126,7 @@ def around_program(transform, sample):
         program = captured(function, windows(*(pool.detach().requires_grad_() * 1 for pool in pools(*sample.sizes))))
         return _seeded(transform(_on_pools(windows, program)), given)
 
-    return _compare(sample, transform(_on_pools(windows, function)), candidate, may_raise=True)
+    return _compare(sample, transform(_on_pools(windows, function)), candidate)
 
 
 def under_make_fx(sample):

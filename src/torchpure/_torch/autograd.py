@@ -50,3 +50,7 @@ def node_hooks(node: Any) -> tuple[dict[int, Any], dict[int, Any]]:
 def is_multi_gradient_hook(hook: Any) -> bool:
     """It asks the engine about the nodes that it was registered with."""
     return "_will_engine_execute_node" in getattr(getattr(hook, "__code__", None), "co_names", ())
+
+
+def saves_first_operand(node: Any) -> bool:
+    return hasattr(type(node), "_saved_self")

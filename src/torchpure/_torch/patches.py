@@ -1,5 +1,6 @@
 """The few entry points that no mode sees. They are replaced while a capture runs, for its thread only."""
 
+import copy
 import dis
 import sys
 import threading
@@ -267,6 +268,8 @@ def _to_dlpack(listener: Listener, data: torch.Tensor, *args: Any, **kwargs: Any
 def _reduce(listener: Listener, tensor: torch.Tensor, protocol: int) -> Any:
     """PyTorch asks no mode before it pickles a plain tensor. A stand-in has a method of its own."""
     twin = listener.swap(tensor)
+    if sys._getframe(2).f_code is copy.copy.__code__ and hasattr(twin, "__copy__"):
+        return twin.__copy__, ()
     return twin.__reduce_ex__(protocol) if "__reduce_ex__" in vars(type(twin)) else _REDUCE(twin, protocol)
 
 

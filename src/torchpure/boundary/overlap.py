@@ -8,6 +8,7 @@ import torch
 
 from torchpure._torch import replay, tensors
 from torchpure._torch.dispatch import has_no_tracers
+from torchpure._torch.symbols import surely
 from torchpure.boundary.concrete import Concrete
 from torchpure.errors import CaptureError, GuardError
 from torchpure.layout.layout import Layout
@@ -16,9 +17,11 @@ from torchpure.ops import handover
 from torchpure.ops.gradient_rules import graft, is_hooked_view
 from torchpure.purify.edges import SIGNED_WRITE, SIGNED_WRITE_REMEDY
 from torchpure.purify.hooks import HOOKED_VIEW, HOOKED_VIEW_REMEDY
+from torchpure.purify.memory import holds
 from torchpure.purify.sharing import Access, neighbours
 from torchpure.tracing.addresses import storage_of, window_of
 from torchpure.tracing.structure import mismatch
+from torchpure.tracing.trace import Handle
 
 _REMEDY = "Capture again with such arguments, or clone one of the two."
 _WINDOW_UNDER_VMAP = (
@@ -42,9 +45,19 @@ class Reaches(NamedTuple):
 
 def _with_history_around(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor through which a gradient reaches the elements beside this one's."""
+    return tensor if _is_replayed(tensor) else tensors.base_of(tensor)
+
+
+def _is_replayed(tensor: torch.Tensor) -> bool:
+    """Whether autograd takes its stale views again by their calls, and not by their strides."""
     base = tensors.base_of(tensor)
-    same_kind = (base.dtype, base.is_conj(), base.is_neg()) == (tensor.dtype, tensor.is_conj(), tensor.is_neg())
-    return base if same_kind else tensor
+    return (base.dtype, base.is_conj(), base.is_neg()) != (tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+def _has_inner_window_outside(given: Handle) -> bool:
+    """Whether `as_strided` reaches outside some view of this input."""
+    windows = given.storage.facts.windows
+    return any(w.parent not in (None, given) and not holds(w.parent.window, w.window, surely) for w in windows)
 
 
 def _is_view_with_history(tensor: torch.Tensor) -> bool:
@@ -221,6 +234,8 @@ class OverlapGuard:
                 raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
             if has_hooks and self.accesses[index].handle.storage.facts.signed_write:
                 raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")
+            if _is_replayed(parts[index]) and _has_inner_window_outside(self.accesses[index].handle):
+                raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")
         return views if can_take else ()
 
     def protected(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -234,6 +249,15 @@ class OverlapGuard:
             if self.accesses[index].handle.storage.facts.versioned_write and tensors.is_inference(parts[index]):
                 raise RuntimeError(
                     f"{self.names[index]}: Inplace update to inference tensor outside InferenceMode is not allowed."
+                )
+
+    def check_unseen_writes(self) -> None:
+        """For a call that needs gradients, and in which a written input overlaps another."""
+        for access, name in zip(self.accesses, self.names):
+            if access.handle.storage.facts.written_unseen and not access.reaches_backward:
+                raise GuardError(
+                    f"{name}: expected no gradients or no shared memory, since the program writes it through `.data`, "
+                    "which a backward pass would see. Capture again with such arguments."
                 )
 
     def check_relatives(self, parts: Sequence[torch.Tensor]) -> None:

@@ -1,8 +1,10 @@
 """Finds a program's state again on each call, and checks that the Python around it is as it was."""
 
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +16,12 @@ from torchpure.tracing.recording import Input, Recording, rebinds_tensors
 from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.structure import ATOMS, same_constant
 from torchpure.tracing.subclasses import same_metadata
+
+
+class StandsForFunction:
+    """A program. Storing it where its own function can reach it changes nothing that the function does."""
+
+    function: Any
 
 
 class State:
@@ -95,10 +103,22 @@ def _check(change: Change, code: Snapshot) -> None:
         )
     if isinstance(holder, ThreadHolder) and change.key not in code.names | code.probed:
         return  # Each thread has others.
-    is_attribute = isinstance(holder, AttributeHolder | ThreadHolder) or holder.owner is not holder.target
-    if old is MISSING and is_attribute and not callable(new) and change.key not in code.probed:
+    if holder.is_derived(change.key) or (isinstance(new, StandsForFunction) and new.function == code.roots.get("")):
+        return
+    if old is MISSING and change.key not in code.probed and _is_new_attribute(change):
         return  # The capture could not read an attribute that was not there.
     raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
+
+
+def _is_new_attribute(change: Change) -> bool:
+    """False if it hides one of a class, or might hide a built-in function."""
+    holder = change.holder
+    if isinstance(holder, AttributeHolder | ThreadHolder):
+        return not callable(change.value)
+    if holder.owner is holder.target:
+        return False
+    hidden = inspect.getattr_static(type(holder.owner), str(change.key), MISSING)
+    return hidden is MISSING or isinstance(hidden, cached_property)
 
 
 def _is_immutable(value: Any) -> bool:

@@ -60,7 +60,7 @@ def make_real(recorder: LiveRecorder) -> dict[int, torch.Tensor]:
         # Only the value itself has its place in autograd and in the result. But the caller or a tracer may know it.
         if type(value) is torch.Tensor and id(value) not in callers and has_no_tracers():
             if _become(standin, value):
-                replaced[id(value)] = value.computed = standin  # type: ignore[attr-defined]
+                replaced[id(value)] = standin
             continue
         value = replaced.get(id(value), value)
         with torch.set_grad_enabled(value.requires_grad):
@@ -73,6 +73,8 @@ def _become(standin: StandIn, value: torch.Tensor) -> bool:
     if not tensors.become(standin, value):
         standin.__class__ = Forwarder
         return False
+    # The other object is now what the stand-ins' history has saved, and must not keep that history alive.
+    value.computed = standin  # type: ignore[attr-defined]
     vars(standin).update(attributes)
     if is_parameter and type(standin) is torch.Tensor and standin.is_leaf:
         standin.__class__ = torch.nn.Parameter  # type: ignore[assignment]

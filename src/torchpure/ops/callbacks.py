@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import patches
+from torchpure._torch.dispatch import transforms_are_active
 from torchpure._torch.tensors import is_missing_data
 from torchpure.errors import CaptureError
 from torchpure.ir.graph import map_nest
@@ -134,7 +135,7 @@ class CustomBackward:
     """For each of the Function's outputs, its place among the differentiable ones."""
     outputs: list[tuple[Any, torch.dtype, torch.device] | None]
     saved_outputs: list[int | None]
-    """For each saved tensor, which differentiable output it is."""
+    """For each saved tensor, then each that the code can reach: which differentiable output it is."""
     saved_for_backward: int
     """The rest were saved for forward mode."""
     overwritten: Overwritten
@@ -169,13 +170,18 @@ class _Replayed(torch.autograd.Function):
             kept[index] = kept[index] if position is None else output[position]
         context.total = len(tensors)
         context.set_materialize_grads(context.rule.materializes)
+        # Autograd must not check the versions of a context's attributes. But a transform follows only what is saved.
+        count, context.unchecked = context.counts[2], {}
+        for index in () if transforms_are_active() else range(count, len(kept)):
+            if context.rule.saved_outputs[index] is None:
+                context.unchecked[index], kept[index] = kept[index], None
         context.save_for_backward(*kept)
         context.save_for_forward(*kept)
 
     @staticmethod
     def _call(context: Any, name: str, saved: slice, arguments: Sequence[Any]) -> tuple[Any, ...]:
         rule, (inputs, _, saved_count) = context.rule, context.counts
-        kept = context.saved_tensors
+        kept = [context.unchecked.get(index, tensor) for index, tensor in enumerate(context.saved_tensors)]
         attributes = rule.callback.with_values(rule.attributes, kept[saved_count:])
         own = _Context(attributes, kept[:saved_count][saved], context.needs_input_grad[2 : 2 + inputs])
         result = rule.callback.run(patches.static_member(rule.function, name), kept[saved_count:], own, *arguments)

@@ -1,17 +1,25 @@
 """The one table of what schemas do not say, or say wrongly. Operators are named without their overload."""
 
-# With `training`, these update their running statistics, and their schemas do not say so.
-HIDDEN_WRITERS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+# Unless `training` is false, these update their running statistics, and their schemas do not say so.
+HIDDEN_WRITERS = frozenset(
+    {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+    | {"batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+)
 STATISTICS = ("running_mean", "running_var")
 
 # Their writes to anything but `self` leave version counters alone.
 UNVERSIONED_WRITERS = HIDDEN_WRITERS | {
     "_native_batch_norm_legit",
     "_batch_norm_with_update",
-    "batch_norm_update_stats",
     "rrelu_with_noise",
     "rrelu_with_noise_",
 }
+
+# Autograd does not see what these write, in place or into an out, so the target keeps its history.
+UNSEEN_WRITERS = frozenset(
+    {f"logical_{name}{suffix}" for name in ("and", "or", "xor", "not") for suffix in ("", "_")}
+    | {"eq", "ne", "lt", "le", "gt", "ge"}
+)
 
 # Views whose schemas declare none.
 HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})

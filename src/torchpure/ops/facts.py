@@ -66,7 +66,7 @@ class Facts:
 
     def written_in(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
         """The arguments that this call writes, declared or not."""
-        if self.may_hide_writes and self.argument("training", args, kwargs):
+        if self.may_hide_writes and ("training" not in self.positions or self.argument("training", args, kwargs)):
             hidden = [name for name in exceptions.STATISTICS if self.argument(name, args, kwargs) is not None]
             return hidden + self.written
         return self.written

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torchpure._torch.autograd import saves_first_operand
 from torchpure._torch.dispatch import transforms_are_active, vmap_randomness
 from torchpure._torch.tensors import base_of, restore_version, version_of, whole_batch
 from torchpure.layout.layout import Layout
@@ -133,6 +134,40 @@ def without_derivative(value: Tensor, name: str, sources: Sequence[Tensor]) -> T
     """The value, with a history through which a backward pass fails."""
     result: Tensor = _NoDerivative.apply(value, name, *sources)
     return result
+
+
+class _Final(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        raise RuntimeError(
+            "A write has no second derivative in memory of which a view has a hook. Use the operator without the "
+            "underscore, or hook the base."
+        )
+
+    @staticmethod
+    def jvp(context: Any, tangent: Tensor) -> Tensor:
+        return tangent
+
+
+def forbid_second_derivative(written: list[Tensor]) -> None:
+    """Eager saves an overwritten view with its old history, so only a second derivative meets that view's hooks."""
+
+    def final(gradients: Any, _: Any) -> Any:
+        return tuple(_Final.apply(item) if item is not None and item.requires_grad else item for item in gradients)
+
+    for node in (whole_batch(tensor).grad_fn for tensor in written):
+        if node is not None and saves_first_operand(node):
+            node.register_hook(final)
 
 
 def parts_of_empty(tensor: Tensor) -> Tensor:

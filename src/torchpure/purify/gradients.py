@@ -5,12 +5,14 @@ from typing import Any, Self
 
 import torch
 
+from torchpure._torch import OpOverload
 from torchpure._torch.dispatch import forward_mode_is_active
 from torchpure.errors import CaptureError
-from torchpure.ir.graph import Node, Value, map_variables
+from torchpure.ir.graph import Node, Value, map_variables, variables_in
 from torchpure.ir.origin import located
 from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import CustomBackward, Hook
+from torchpure.ops.facts import facts_of
 from torchpure.ops.on_copies import run_on_copies
 from torchpure.purify import views
 from torchpure.purify.edges import Edges, stale_views
@@ -222,6 +224,8 @@ class GradientLowering(Lowering):
             if is_view and _shows_flag(call.results[0]):
                 return self.cut_off(value)
             return self.without_gradient(value) if call.tangents else self.detach(value)
+        if isinstance(call.op, OpOverload) and facts_of(call.op).name == "randint_like":
+            return self.detach(value)  # Its Python function drops the history that the operator gives.
         is_passed_on = is_view or call.op is aten.copy_.default  # So nothing is saved, and later calls get this value.
         return value if is_passed_on or handle in call.written else self.saved.operand(handle, value)
 
@@ -229,6 +233,9 @@ class GradientLowering(Lowering):
         return self.saved.operand(handle, value) if call.tracked and not self.portable else value
 
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
+        if call.tracked and not self.portable and any(False in h.storage.facts.hooked.values() for h in call.written):
+            args = ([value for value in variables_in([result]) if value.differentiable],)
+            self.builder.append(gradient_rules.forbid_second_derivative, args, {}, None, effect=True)
         return self.saved.results(call, result, handles)
 
     def copied(self, call: Call, target: Handle, value: Value) -> Value:

@@ -43,7 +43,10 @@ class PortableLowering(GradientLowering):
         value = super().new_input(index, handle)
         if handle in self.arounds and value.differentiable and self.moving:
             self.doubtful.append(value)  # After a write its gradient goes to the input's base, which is out of reach.
-        if handle.storage.facts.detached_in_place and value.differentiable:
+        # Having seen that an input has no history, a program may give it one of its own.
+        replaces_history = self.trace.reads_requires_grad and not handle.family.requires_grad
+        noted = handle.storage.facts
+        if value.differentiable and (noted.detached_in_place or (replaces_history and noted.made_leaves)):
             self.doubtful.append(value)
         if handle.layout.overlaps_itself and value.differentiable and handle.storage.place in self.moving:
             self.doubtful.append(value)  # A write makes its views stale, and those share out a gradient.

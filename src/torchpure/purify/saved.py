@@ -31,7 +31,8 @@ class Saved:
         return [member.storage.facts for member in ([handle] if memory is None else memory.members)]
 
     def _is_written(self, handle: Handle, since: int) -> bool:
-        return any(facts.last_write >= since for facts in self._facts_of(handle))
+        now = self.lowering.position
+        return any(facts.last_write >= since or facts.last_hidden_write > now for facts in self._facts_of(handle))
 
     def _is_spoilt(self, handle: Handle, since: int) -> bool:
         """For one that is written. A body's values are out of reach afterwards."""

@@ -72,7 +72,7 @@ def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
         _find_reads(trace, accesses, read_at_end)
         if not trace.spent and any(handle.family.requires_grad for handle in trace.inputs):
             for storage, access in accesses.items():
-                access.reaches_backward = storage.facts.last_write > storage.facts.last_version_move
+                access.reaches_backward = storage.facts.written_unseen
         _merge(trace, list(accesses.values()))
     return list(accesses.values())
 

@@ -4,7 +4,6 @@ Autograd may save any value of the graph for gradients, so that cannot write in 
 copies of inputs that share memory, of dtype views and of calls that depend on strides.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -29,15 +28,15 @@ TOLERATED = 1.25
 _COPIES = (aten.copy_.default, handover.write_unversioned)
 
 
-def replay_for_gradients(stages: Stages, wanted: Sequence[bool]) -> Function | None:
-    """For large writes, and for a write to an input's history, from which the results should then descend.
+def replay_for_gradients(stages: Stages) -> Function | None:
+    """For large writes, and for a write to an input, which autograd should then save and follow as it does in eager.
 
     A temporary that is filled row by row does not count: eager's backward pass copies all of it for each row.
     """
     storages = _written_storages(stages.trace)
-    costly = [s for s in storages if s.space is not None or len(s.facts.written) <= MANY_WRITES]
-    rewrites_history = any(flag and h.storage.facts.tracked_write for h, flag in zip(stages.trace.inputs, wanted))
-    return _replay(stages, gradients=True) if rewrites_history or _are_large(costly) else None
+    costly = [storage for storage in storages if len(storage.facts.written) <= MANY_WRITES]
+    writes_input = any(storage.space is not None for storage in storages)
+    return _replay(stages, gradients=True) if writes_input or _are_large(costly) else None
 
 
 def replay_for_values(stages: Stages, *reinplaced: Graph) -> Function | None:

@@ -24,7 +24,7 @@ from torchpure.runtime.execution import Compiler, executable
 from torchpure.runtime.replay import replay_for_gradients
 from torchpure.runtime.splitting import differentiable, through_history
 from torchpure.stages import Stages
-from torchpure.tracing.trace import Call, Handle, Trace
+from torchpure.tracing.trace import Call, Handle
 
 aten = torch.ops.aten
 Runner = Callable[[Entry], Any]
@@ -54,7 +54,7 @@ class Runners:
     def needs_gradients(self, entry: Entry) -> bool:
         if entry.wanted is None:
             return False
-        return is_under_transform() or self.stages.needs_history or _tracks_gradients(self.stages.trace, entry.wanted)
+        return is_under_transform() or self.stages.needs_history or _tracks_gradients(self.stages, entry.wanted)
 
     def for_values(self, entry: Entry) -> Function:
         """From the graph's inputs to the results."""
@@ -68,6 +68,8 @@ class Runners:
         if entry.wanted is not None and self.stages.needs_history:
             return through_history(self.stages, self.compiler)
         if self.needs_gradients(entry):
+            if not entry.apart:
+                self.boundary.overlap.check_unseen_writes()
             function = self._for_gradients(entry)
         elif entry.wanted is not None or self.stages.trace.spent:
             function = partial(_within, torch.no_grad, self.for_values(entry))
@@ -85,7 +87,7 @@ class Runners:
         assert entry.wanted is not None
         stages, protected, count = self.stages, self.boundary.overlap.protected, len(entry.parts)
         may_replay = self.compiler is None and not is_under_transform()
-        if may_replay and (replayed := replay_for_gradients(stages, entry.wanted)) is not None:
+        if may_replay and (replayed := replay_for_gradients(stages)) is not None:
             return replayed
         views, cut = self._moving_views(entry), len(entry.inputs) - len(stages.trace.numbers)
         with no_autocast():
@@ -104,9 +106,14 @@ def _transforms() -> Hashable:
     return transforms_are_active(), forward_mode_is_active(), vmap_randomness()
 
 
-def _tracks_gradients(trace: Trace, wanted: Sequence[bool]) -> bool:
+def _tracks_gradients(stages: Stages, wanted: Sequence[bool]) -> bool:
     """False for an optimizer's step, which touches what requires a gradient only where autograd does not look."""
+    trace = stages.trace
     storages = {handle.storage for handle, flag in zip(trace.inputs, wanted) if flag}
+    if any(
+        isinstance(leaf, Handle) and leaf.restricted and leaf.storage in storages for leaf in stages.recording.leaves
+    ):
+        return True
 
     def is_watched(call: Call) -> bool:
         if not isinstance(call.op, OpOverload):

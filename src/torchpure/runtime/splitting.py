@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from torchpure._torch import patches
+from torchpure._torch import OpOverload, patches
 from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.emit.python import Function, to_python
 from torchpure.errors import CaptureError, GuardError
-from torchpure.ir.graph import Graph
+from torchpure.ir.graph import Graph, Node
 from torchpure.layout.layout import Layout
 from torchpure.ops.callbacks import CustomBackward, Hook
+from torchpure.ops.facts import facts_of
 from torchpure.ops.gradient_rules import Saving, with_own_version
 from torchpure.passes.saving import gather_saving_blocks
 from torchpure.passes.symbols import bind_symbols
@@ -61,7 +62,7 @@ def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compil
         raise CaptureError(
             "MKL-DNN's LSTM, which autocast has chosen, saves what its backward needs only in grad mode."
         )
-    if any(node.op is aten.embedding.default and node.args[4:] and node.args[4] for node in graph.nodes):
+    if any(map(_has_sparse_gradient, graph.nodes)):
         raise CaptureError("The gradient of an embedding with sparse=True is a sparse tensor.")
     named = outer.recording.state.names | outer.recording.state.probed
     attributes = {name for tensor in filter(torch.is_tensor, example) for name in vars(tensor)} & named
@@ -97,6 +98,13 @@ def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compil
         return step.call(parts, parts, [*parts, *inputs[tensor_count:]], build)
 
     return run
+
+
+def _has_sparse_gradient(node: Node) -> bool:
+    facts = facts_of(node.op) if isinstance(node.op, OpOverload) else None
+    return (
+        facts is not None and "sparse" in facts.positions and facts.argument("sparse", node.args, node.kwargs) is True
+    )
 
 
 def _unrelated(item: Any) -> Any:

@@ -270,7 +270,7 @@ class _Backward:
 
     def run(self, tangents: list[Any], parts: list[torch.Tensor], kept: list[Any], step: _Step) -> Any:
         for source in self.sources:
-            if isinstance(source, int) and source < len(step.versions):
+            if isinstance(source, int) and source < len(step.versions) and step.training.history.is_saved[source]:
                 if tensors.version_of(kept[source]) != step.versions[source]:
                     raise overwritten_error(f"an input of shape {tuple(kept[source].shape)}")
         known = [tangent for tangent in tangents if tangent is not None]

@@ -49,7 +49,7 @@ def check_arrays(run: Run) -> None:
 
 def lasting_changes(state: Snapshot) -> list[Change]:
     """Leaves out scratch space: an empty container that the program fills, and replaces by an empty one."""
-    changes = state.changes()
+    changes = [change for change in state.changes() if not change.holder.is_derived(change.key)]
     emptied = [c for c in changes if type(c.old) is type(c.value) and isinstance(c.old, dict | list) and not c.value]
     if not emptied:
         return changes

@@ -154,6 +154,8 @@ def change_metadata(recorder: Recorder, facts: Facts, tensor: torch.Tensor, args
     if handle.family.requires_grad and torch.is_grad_enabled():
         if resizes or facts.name == "set_" or handle.family.leaf or handle.storage.facts.restricted:
             recorder.need_autograd()  # Autograd may forbid the change, and says so best itself.
+    elif handle.storage.facts.restricted and handle.storage.origin.family.requires_grad and recorder.grad_mode.ambient:
+        recorder.need_autograd()  # The change moves a version, which may spoil a view.
     if resizes:
         shape = args[1].layout.shape if isinstance(args[1], Handle) else args[1]
         new = _resize(recorder, handle, shape, kwargs.get("memory_format"))

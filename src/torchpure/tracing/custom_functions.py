@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from torchpure._torch import patches
+from torchpure._torch import patches, tensors
 from torchpure._torch.autograd import node_hooks
 from torchpure._torch.dispatch import no_function_modes
+from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import CustomBackward
 from torchpure.tracing import aliases, gradient_events, saved_tensors
+from torchpure.tracing.autograd_handlers import LOST_VIEW
 from torchpure.tracing.backward_code import overwritten_later
 from torchpure.tracing.standin import StandIn, parts_of, wrappers_in
-from torchpure.tracing.trace import Handle, is_differentiable
+from torchpure.tracing.trace import Call, Handle, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.tracing.recorder import Recorder
@@ -25,7 +27,12 @@ def apply(recorder: Recorder, function: Any, original: Callable[..., Any], args:
     """Stands for `Function.apply`."""
     if function is CheckpointFunction and not recorder.live:
         return saved_tensors.reentrant_checkpoint(recorder, *args)
-    return original(*recorder.swap(args), **kwargs)
+    try:
+        return original(*recorder.swap(args), **kwargs)
+    except RuntimeError as error:
+        if tensors.is_lost_view(error):
+            raise recorder.refusal(*LOST_VIEW) from error
+        raise
 
 
 def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,14 +62,24 @@ def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ..
             for handle in map(recorder.handle_of, parts_of(wrapper)):
                 _note_new_history(handle)
         start = start if recorder.trace is trace else 0  # `functionalize` has computed some values in between.
-        if tracked and (any(inputs) or function is CheckpointFunction):
-            made = {
-                handle.storage for call in recorder.trace.nodes[start:] for handle in call.results if not handle.view
-            }
+        calls = recorder.trace.nodes[start:]
+        for call in calls:
+            call.tangents &= call.tracked  # Only the Function's own `jvp` gives tangents.
+        if tracked and (any(inputs) or function is CheckpointFunction) and not _is_idle(recorder, context, calls):
+            made = {handle.storage for call in calls for handle in call.results if not handle.view}
             _attach(recorder, function, context, inputs, outputs, made, materializes[-1])
         # Autograd would rewrite the history of a real tensor, where only its twin may change.
         context.dirty_tensors = tuple(tensor for tensor in dirty if any(tensor is item for item in given)) or None
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _is_idle(recorder: Recorder, context: Any, calls: list[Call]) -> bool:
+    """Whether a Function that builds a history of its own gets no gradient. Only such calls are then served."""
+    if any(context.needs_input_grad) or recorder.transformed or not recorder.grad_mode.ambient:
+        return False
+    idle = any(call.op is gradient_rules.as_leaves for call in calls)
+    recorder.trace.reads_requires_grad |= idle
+    return idle
 
 
 def _note_new_history(handle: Handle) -> None:
@@ -148,7 +165,7 @@ def _attach(
                 (output.shape, output.dtype, output.device) if isinstance(output, torch.Tensor) else None
                 for output in outputs
             ],
-            [targets.index(handle) if handle in targets else None for handle in saved_handles],
+            [targets.index(handle) if handle in targets else None for handle in (*saved_handles, *closure)],
             len(context.to_save),
             overwritten_later(recorder, saved_handles),
             materializes,

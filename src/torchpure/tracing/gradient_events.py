@@ -8,6 +8,7 @@ import torch
 from torchpure._torch import tensors
 from torchpure._torch.autograd import is_held
 from torchpure._torch.dispatch import no_function_modes
+from torchpure._torch.symbols import surely_equal
 from torchpure.ops import gradient_rules
 from torchpure.ops.callbacks import Hook
 from torchpure.tracing import aliases
@@ -51,7 +52,7 @@ def add_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any = None, *, remo
 def _is_input_view(recorder: Recorder, handle: Handle) -> bool:
     real = [part for given, part in zip(recorder.trace.inputs, recorder.twins.real_parts) if given is handle]
     with no_function_modes():
-        return any(tensors.base_of(part) is not part for part in real)
+        return any(recorder.twins.base_of(part) is not part for part in real)
 
 
 def set_requires_grad(recorder: Recorder, tensor: torch.Tensor, wanted: bool) -> None:
@@ -109,7 +110,7 @@ def _has_other_windows(recorder: Recorder, tensor: torch.Tensor) -> bool:
         return False
     real = recorder.twins.originals[id(tensor)]
     with no_function_modes():
-        is_base = any(part is not real and tensors.base_of(part) is real for part in recorder.twins.real_parts)
+        is_base = any(part is not real and recorder.twins.base_of(part) is real for part in recorder.twins.real_parts)
     return is_base or (handle.layout is not first.layout and not recorder.live)
 
 
@@ -117,7 +118,7 @@ def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
     recorder.need_autograd()
     real = recorder.twins.originals.get(id(tensor))
     with no_function_modes():
-        changes_input = real is not None and (tensor.requires_grad or tensors.base_of(real) is not real)
+        changes_input = real is not None and (tensor.requires_grad or recorder.twins.base_of(real) is not real)
     if changes_input:
         cause = "The program detaches an input in place, and a graph cannot."
         recorder.without_trace(torch.Tensor.detach_, (tensor,), {}, cause, "Use detach(), or do that outside.")
@@ -136,8 +137,10 @@ def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:
 
 def set_data(recorder: Recorder, tensor: StandIn, data: StandIn) -> None:
     """The tensor takes other memory and keeps its own history."""
-    old = recorder.handle_of(tensor)
-    new = aliases.detached(recorder, recorder.handle_of(data))
+    old, given = recorder.handle_of(tensor), recorder.handle_of(data)
+    if given.storage is old.storage and given.layout is old.layout and surely_equal(given.offset, old.offset):
+        return  # As at the end of `tensor.data -= 1`.
+    new = aliases.detached(recorder, given)
     new.family.requires_grad, new.family.leaf = old.family.requires_grad, old.family.leaf
     recorder.rebind(tensor, new)
     tensor.take_layout(new.layout, new.offset, like=data)

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import init
+from torch.overrides import redispatch_function
 
+from torchpure._torch import tensors
 from torchpure.tracing import indexing, literals, storages
 from torchpure.tracing.autograd_handlers import AUTOGRAD_HANDLERS, Handler, make_leaf
 from torchpure.tracing.special_functions import SPECIAL_FUNCTIONS
@@ -86,6 +89,19 @@ def _from_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, An
     return make_leaf(mode, make, args, kwargs) if kwargs.get("requires_grad") else mode.run(make, args, kwargs)
 
 
+def _looking_inside(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a function with a `no_grad` block of its own, which changes nothing if the capture is in one too."""
+    with mode:
+        return redispatch_function(function, (), tuple(args), kwargs)
+
+
+def _to_list(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """C++ would look for data under the wrappers of the program's own transform."""
+    plain = tensors.unwrapped(args[0])
+    args = [plain] if isinstance(plain, StandIn) and plain.dim() == args[0].dim() else args
+    return _plain_only(_own_method)(mode, function, args, kwargs)
+
+
 def _with_recorder(handler: Callable[..., Any]) -> Handler:
     return lambda mode, function, args, kwargs: handler(
         mode.recorder, lambda *given, **named: mode.run(function, given, named), args, kwargs
@@ -99,7 +115,9 @@ HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.__setitem__, Tensor.fill_], _assign),
     **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
     **{function: _with_recorder(handler) for function, handler in SPECIAL_FUNCTIONS.items()},
+    **dict.fromkeys([init.constant_, init.normal_, init.uniform_, init.kaiming_uniform_], _looking_inside),
     Tensor.__getitem__: _index,
+    Tensor.tolist: _to_list,
     Tensor.to: _plain_only(_convert),
     Tensor.storage_offset: _plain_only(_read_offset),
     Tensor.untyped_storage: _plain_only(_storage),

@@ -49,9 +49,9 @@ class History:
         self.inputs = [part for given in lifted for part in given.parts]
         self.examples = [recorder.twins.originals[id(part)] for part in self.inputs] if self.user_code else []
         with no_function_modes():
-            self.needs_input = [
-                bool(self.user_code) or is_held(given.twin) or is_held(part) for given in lifted for part in given.parts
-            ]
+            self.is_saved = [is_held(given.twin) or is_held(part) for given in lifted for part in given.parts]
+            """For each input. One that Python reaches in another way may change before the backward pass."""
+        self.needs_input = [bool(self.user_code) or saved for saved in self.is_saved]
         self.saved = recorder.standins_in_use()
         self.saved_handles = [recorder.handle_of(standin) for standin in self.saved]
         self.input_handles = [recorder.handle_of(standin) for standin in self.inputs]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torchpure._torch.modules import BUFFER_TABLE, MEMBER_TABLES
+from torchpure._torch.modules import BUFFER_TABLE, MEMBER_TABLES, is_derived
 from torchpure._torch.symbols import SYMBOLIC
 
 MISSING: Any = object()
@@ -59,6 +59,10 @@ class Holder:
         now, before = self.read(), self.before
         found = {key: value for key, value in now.items() if before.get(key, MISSING) is not value}
         return found | {key: MISSING for key in before if key not in now}
+
+    def is_derived(self, key: Any) -> bool:
+        """Whether a module makes the entry, or this whole container, from its other attributes."""
+        return is_derived(self.owner, key) or (self.parent is not None and is_derived(self.parent.owner, self.key))
 
     def name(self, key: Any) -> str:
         """The dotted path to an entry, with a module's members under their usual names."""

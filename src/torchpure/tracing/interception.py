@@ -70,7 +70,7 @@ class Interceptor(TorchFunctionMode):
                 raise
             cause = f"`{getattr(function, '__name__', function)}` needs the data of a tensor, and a capture has none."
             result = recorder.without_trace(function, swapped, named, cause, DATA_REMEDIES)
-        return self.shown.get(id(result), result)
+        return self.shown.get(id(result), result) if type(result) is StandIn else recorder.twins.show(result)
 
     def _subclass_first(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A subclass's `__torch_function__` runs next, and the calls that it makes come back here.
@@ -90,7 +90,7 @@ class Interceptor(TorchFunctionMode):
             return NotImplemented
         with self:
             result = function(*args, **kwargs)
-        return self.shown.get(id(result), result)
+        return self.recorder.twins.show(result)
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls a function whose arguments are swapped already, and may be of any kind."""

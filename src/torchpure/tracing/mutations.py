@@ -88,6 +88,8 @@ def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: boo
             noted.version_moves.append(position)
         elif noted.recomputed:
             recorder.trace.lost_gradient = "it writes through `.data` what a checkpoint has read, and will read again"
+    elif not versioned:
+        noted.last_hidden_write = position
     noted.tracked_write |= tracked and handle.family is handle.storage.origin.family
     noted.versioned_write |= versioned and handle.family.versioned
 

@@ -54,6 +54,8 @@ OPERATOR_LIMIT = 5_000_000
 class Recorder(DispatchMode):
     live = False
     """Whether values can be had at any time, as under `functionalize`."""
+    transformed = False
+    """Whether the caller is inside a function transform or forward mode."""
     under_layers = under_vmap = False
     """Whether the caller is inside a function transform, and whether one of those is `vmap`."""
     announces_itself = True

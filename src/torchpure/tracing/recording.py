@@ -13,7 +13,7 @@ from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
-from torchpure.tracing import aftermath
+from torchpure.tracing import aftermath, switches
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.facades import has_own_class, with_own_class
 from torchpure.tracing.holders import MISSING, Holder
@@ -144,10 +144,12 @@ class Run:
         twins.expect_state((slot.name, slot.get()) for slot in self.state.subclasses)
         self.recorder.trace.numbers += [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor)]
         grad_enabled, seed = torch.is_grad_enabled(), torch.default_generator.initial_seed()
-        args, kwargs = arguments.split(self.values)
+        (args, kwargs), settings = arguments.split(self.values), switches.now()
         result = self.function(*args, **kwargs)
         if torch.is_grad_enabled() != grad_enabled:
             raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
+        for switch in switches.changed_since(settings):
+            raise self.decline(f"The program leaves {switch.name} changed, and a graph cannot.", "Set that outside.")
         aftermath.check_seed(self, seed)
         for stream in self.state.advanced():
             raise self.decline(stream.cause.format(stream.name()), stream.remedy)
@@ -238,6 +240,7 @@ class Run:
 
     def _input_of(self, lifted: Lifted, argument_name: list[str]) -> Input:
         slots = [] if argument_name else self.state.slots.get(id(lifted.tensor), [])
+        slots = slots if len(slots) < 2 else [slot for slot in slots if not slot.holder.is_derived(slot.key)]
         owners = [] if argument_name or slots or not self.recording.gradients else self.recorder.twins.lifted
         owner = next((index for index, other in enumerate(owners) if other.gradient is lifted.tensor), None)
         if not (argument_name or slots) and id(lifted.tensor) in self.given.slots:

@@ -11,6 +11,7 @@ from torchpure._torch import patches
 from torchpure._torch.autograd import without_saved_tensor_hooks
 from torchpure._torch.dispatch import Surroundings, below_autograd, users_function_modes
 from torchpure._torch.symbols import is_data_dependent_branch
+from torchpure.tracing import switches
 from torchpure.tracing.callstack import origin_of_error
 from torchpure.tracing.interception import Interceptor
 from torchpure.tracing.recorder import Recorder
@@ -47,11 +48,12 @@ def session(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def keeping_switches() -> Iterator[None]:
-    """Undoes what a program that failed halfway did to the thread's settings."""
-    dtype = torch.get_default_dtype()
+    """Undoes what a program did to PyTorch's settings, if it failed halfway or was declined for that."""
+    before = switches.now()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
-        if torch.get_default_dtype() != dtype:
-            torch.set_default_dtype(dtype)
+        for switch in switches.changed_since(before):
+            if before[switch] is not None:
+                switch.set(before[switch])

@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from operator import is_
@@ -270,6 +270,9 @@ class Snapshot:
             if holder.before
         ]
         self._collections += [holder.target for holder in whole if holder.before and type(holder) is OrderedHolder]
+        self._of_modules = [holder for holder in whole if isinstance(holder.owner, torch.nn.Module)]
+        self._owners = [holder.owner for holder in self._of_modules]
+        self._classes = list(map(type, self._owners))
         self._contents = list(chain.from_iterable(self._collections))
         self._lengths = list(map(len, self._collections))
         self._attributes = [
@@ -282,6 +285,8 @@ class Snapshot:
     def unchanged(self) -> bool:
         if not self._is_indexed or any(self._empty) or list(map(len, self._collections)) != self._lengths:
             return False
+        if list(map(type, self._owners)) != self._classes:
+            return False
         if self._of_threads and any(holder.changes() for holder in self._of_threads):
             return False
         return all(map(is_, chain.from_iterable(self._collections), self._contents, strict=False)) and all(
@@ -289,8 +294,15 @@ class Snapshot:
         )
 
     def changes(self) -> list[Change]:
-        holders = chain(() if self.unchanged() else self.holders, self._first.holders())
+        holders = chain(() if self.unchanged() else (*self.holders, *self._with_other_classes()), self._first.holders())
         return [Change(holder, key, value) for holder in holders for key, value in holder.changes().items()]
+
+    def _with_other_classes(self) -> Iterator[Holder]:
+        for known, kind in zip(self._of_modules, self._classes):
+            if type(known.owner) is not kind:
+                holder = AttributeHolder(known.owner, ("__class__",), known.parent, known.key)
+                holder.before = {"__class__": kind}
+                yield holder
 
     def undo(self, changes: Iterable[Change]) -> None:
         by_holder: dict[Holder, dict[Any, Any]] = {}

@@ -93,6 +93,12 @@ class StandIn(Shell):
             return self._escape("tolist")
         return self.item() if self.dim() == 0 else [row.tolist() for row in self.unbind()]
 
+    def __copy__(self) -> torch.Tensor:
+        """A new leaf on the same memory, with a version counter of its own."""
+        same = self.data.requires_grad_(self.requires_grad)
+        vars(same).update(self.users_attributes())
+        return same
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if self.recorder.closed:
             return deepcopy(computed_value(self), memo)

@@ -12,7 +12,7 @@ from torchpure.ir.graph import Graph, Node, Value
 from torchpure.ir.origin import Origin
 from torchpure.layout.layout import Layout
 from torchpure.layout.windows import Window
-from torchpure.ops.exceptions import HIDDEN_VIEWS
+from torchpure.ops.exceptions import HIDDEN_VIEWS, UNSEEN_WRITERS
 from torchpure.ops.facts import Facts, facts_of
 from torchpure.ops.inference import Shapes
 
@@ -78,6 +78,8 @@ class StorageFacts:
     first_write: int = -1
     last_write: int = -1
     """The position of the last write that would reach a tensor saved for backward."""
+    last_hidden_write: int = -1
+    """Likewise for the writes that a kernel hides, as to running statistics. They do not reach its own."""
     version_moves: list[int] = field(default_factory=list)
     """The positions of the writes that autograd would notice. It does not through `.data`."""
     recomputed: bool = False
@@ -114,6 +116,11 @@ class StorageFacts:
     @property
     def last_version_move(self) -> int:
         return self.version_moves[-1] if self.version_moves else -1
+
+    @property
+    def written_unseen(self) -> bool:
+        """Whether the last write that would reach a saved tensor goes through `.data`."""
+        return self.last_write > self.last_version_move
 
     @property
     def signed_write(self) -> bool:
@@ -180,7 +187,7 @@ class Call(Node):
         self.tracked = tracked
         """False where the program itself has turned gradients off."""
         self.tangents = True
-        """False in the program's own `inference_mode` block, which forward mode does not see either."""
+        """False where forward mode does not see the call: in an `inference_mode` block or a custom Function."""
         self.written: Sequence[Handle] = ()
 
     @property
@@ -222,7 +229,9 @@ class Trace(Graph):
 
 def autograd_sees(facts: Facts, written: Sequence[Handle]) -> bool:
     """Whether an operator's writes may join a history. A kernel that writes a leaf must be hiding that."""
-    return facts.builtin or (facts.differentiated_inside and not any(handle.family.leaf for handle in written))
+    if facts.builtin:
+        return facts.name not in UNSEEN_WRITERS
+    return facts.differentiated_inside and not any(handle.family.leaf for handle in written)
 
 
 def is_differentiable(dtype: torch.dtype) -> bool:

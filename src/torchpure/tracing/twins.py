@@ -103,7 +103,9 @@ class Twins:
 
     def show(self, result: Any) -> Any:
         """Undoes `swap`, for a result that goes back to user code."""
-        return tuple(map(self.show, result)) if type(result) is tuple else self.shown.get(id(result), result)
+        if isinstance(result, tuple | list) and not self.shown.keys().isdisjoint(map(id, result)):
+            return type(result)(map(self.show, result))
+        return self.shown.get(id(result), result)
 
     def is_expected(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self.by_tensor or self.recorder.existed_before(tensor)
@@ -235,10 +237,8 @@ class Twins:
         if is_batched(tensor) or (is_transformed(tensor) and tensors.unwrapped(tensor).dim() != tensor.dim()):
             storage.noting().batched = window_of(tensor)[1]
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
-        # Asking a stale view for its history may take the view again.
         batch = tensors.whole_batch(tensor)
-        with self.recorder.unobserved() if batch.requires_grad and tensors.is_view(batch) else nullcontext():
-            base = tensors.base_of(batch)
+        base = self.base_of(batch)
         handle.family.leaf = tensor.requires_grad and base.is_leaf
         handle.family = self.families.setdefault(id(base), handle.family)
         if self.recorder.live and base is not batch and tensors.is_restricted(batch):
@@ -247,6 +247,11 @@ class Twins:
         self.recorder.trace.inputs.append(handle)
         self.real_parts.append(tensor)
         return handle
+
+    def base_of(self, real: torch.Tensor) -> torch.Tensor:
+        """Asking a stale view for its history may take the view again, which is no call of the program's."""
+        with self.recorder.unobserved() if real.requires_grad and tensors.is_view(real) else nullcontext():
+            return tensors.base_of(real)
 
     def keep_twin(self, tensor: torch.Tensor) -> torch.Tensor:
         """For a transform's tensor, which user code must not see: a transform inside would wrap it as it is."""
