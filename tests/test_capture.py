@@ -393,3 +393,20 @@ def test_a_parameter_that_the_function_makes_is_returned_as_one():
     for candidate in (torchpure.capture(function, (torch.ones(2),)), torchpure.functionalize(function)):
         result = candidate(torch.ones(2))
         assert (type(result), result.is_leaf, result.requires_grad) == (torch.nn.Parameter, True, True)
+
+
+@pytest.mark.parametrize("remove", ["mutations", "mutations_and_views"])
+@pytest.mark.parametrize("draw", [torch.nn.functional.dropout, torch.rand_like, torch.bernoulli, torch.Tensor.normal_])
+def test_draws_do_not_follow_a_back_end_s_strides(draw, remove):
+    class ColumnMajor(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = target(*args, **kwargs)
+            return result.t().contiguous().t() if target is torch.ops.aten.sin.default else result
+
+    def function(x):
+        return draw(x.sin())
+
+    x = torch.rand(4, 5)
+    program = torchpure.capture(function, (x,), remove=remove).compile(lambda module, _: ColumnMajor(module).run)
+    report = torchpure.check(function, (x,), candidate=program)
+    assert report.ok, report

@@ -551,3 +551,20 @@ def test_state_that_is_set_up_lazily_beside_state_that_is_rebound():
 
     module, eager = twins(Both)
     assert_same_steps(torchpure.export(module, example()).module(), eager)
+
+
+def test_the_strides_that_a_draw_follows_are_checked():
+    module = torchpure.export(lambda x: torch.nn.functional.dropout(x.sin()), (torch.ones(3, 2).t(),)).module()
+    with pytest.raises(AssertionError, match="stride"):
+        module(torch.ones(2, 3))
+
+
+def test_no_gradient_is_dropped_for_an_input_that_had_none_in_the_example():
+    weight = torch.ones(2, requires_grad=True)
+
+    def function(x):
+        return torch.autograd.functional.jacobian(lambda x: (x * weight).tanh(), x, create_graph=True)
+
+    result = torchpure.export(function, (torch.ones(2),)).module()(torch.ones(2, requires_grad=True))
+    with pytest.raises(RuntimeError, match="not implemented"):
+        result.sum().backward()

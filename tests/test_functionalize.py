@@ -1,5 +1,8 @@
 """`functionalize`: under and around other transforms and tracers, and with Python that needs values."""
 
+import gc
+import weakref
+
 import numpy
 import pytest
 import torch
@@ -348,3 +351,70 @@ def test_vmap_over_the_last_dimension(captures):
     batch = torch.randn(5, 8, 3)
     candidate = torchpure.capture(function, (torch.ones(5, 8),)) if captures else torchpure.functionalize(function)
     torch.testing.assert_close(torch.vmap(candidate, 2)(batch), torch.stack([function(x) for x in batch.unbind(2)]))
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize("function", [lambda x, index: x * index.item(), lambda x, index: x[index]])
+def test_a_number_from_data_under_make_fx(function, mode):
+    module, args = make_fx(functionalize(function), tracing_mode=mode), (torch.arange(3.0), torch.tensor(2))
+    torch.testing.assert_close(module(torch.ones(3), torch.tensor(1))(*args), function(*args))
+
+
+def assigning(rows, index):
+    rows = rows * 1
+    rows[1:, index] = 7
+    rows[index, ...] += rows[0]
+    rows[torch.tensor(0)].neg_()
+    return rows
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows, index: rows[index],
+        lambda rows, index: rows[None, ..., index],
+        lambda rows, index: rows[1, index - 2],
+        lambda rows, index: rows[[0, 2], index],
+        lambda rows, index: rows[rows[:, 0].argmax()],
+        assigning,
+    ],
+)
+def test_each_sample_has_its_own_index(function):
+    args = torch.rand(2, 3, 4), torch.tensor([2, 0])
+    torch.testing.assert_close(torch.vmap(functionalize(function))(*args), torch.vmap(function)(*args))
+
+
+def test_tolist_inside_its_own_transform():
+    gradient = torch.func.grad(lambda x: (x * x.detach().sum().tolist()).sum())
+    assert functionalize(gradient)(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_statistics_from_outside_are_updated_under_jvp():
+    mean, x = torch.zeros(1), torch.tensor([[1.0], [3.0]])
+    function = functionalize(lambda x: torch.nn.functional.batch_norm(x, mean, mean + 1, training=True, momentum=0.5))
+    torch.func.jvp(function, (x,), (x,))
+    assert mean.item() == 1
+
+
+def test_a_kept_activation_is_freed():
+    weight, state = torch.ones(3, requires_grad=True), {}
+
+    def function(x):
+        state["attention"] = (x * weight).softmax(-1)
+        return state["attention"] * x
+
+    functionalize(function)(torch.ones(3))
+    reference = weakref.ref(state.pop("attention"))
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_input_that_comes_back_in_a_tuple_is_itself():
+    state = {"scale": (scale := torch.ones(3))}
+
+    def function(x):
+        x, state["scale"] = torch.broadcast_tensors(x, state["scale"])
+        return x * state["scale"]
+
+    functionalize(function)(torch.ones(3))
+    assert state["scale"] is scale

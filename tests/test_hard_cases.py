@@ -25,6 +25,44 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "augmented assignment to .data of what a view has saved": case(
+        HISTORY, ["", ".detach().clone()"], "y = F.linear(x0, x1)", "x1.data -= 10", "return y"
+    ),
+    **{
+        f"history kept through {write}": case(HISTORY, [""], "y = x0 * 2", write, "return y * x0")
+        for write in ("y.logical_and_(x0)", "y.logical_not_()", "torch.ge(x0, 1, out=y)")
+    },
+    "statistics that a later call updates": case(
+        HISTORY,
+        ["", "[0].detach().clone()", "[1].detach().abs() + 1"],
+        "y = F.batch_norm(x0, x1, x2)",
+        "F.batch_norm(x0, x1, x2, training=True)",
+        "return y",
+    ),
+    "statistics updated by themselves": case(
+        POOL, ["", "[0].clone()"], "y = torch.ones(3)", "torch.batch_norm_update_stats(x0, x1, y, 0.5)", "return y"
+    ),
+    "random integers like a tensor with a history": case(HISTORY, [""], "return torch.randint_like(x0, 5) * 2"),
+    "shallow copies": case(
+        POOL + LEAF, ["", " * 2"], "from copy import copy", "copy(x1.detach()).add_(1)", "return copy(x0) * x1"
+    ),
+    "view under no_grad that a write has spoilt": case(
+        POOL + LEAF, ["[1, 1]"], NO_GRAD + "t = x0[...]", NO_GRAD + "t.zero_()", "return t"
+    ),
+    "view under no_grad that a change of metadata has spoilt": case(
+        POOL + LEAF, [""], NO_GRAD + "t = x0.view(-1)", "x0[:-1].detach().squeeze_()", "return t * 1"
+    ),
+    "checkpoint that needs the size of a written argument": case(
+        HISTORY,
+        ["[:, 1:]", ".view(-1)[1:-1]"],
+        "checkpoint(block, x1.view(-1), use_reentrant=True)",
+        "x0.as_strided([2, 2], [3, 3]).clamp_(-1, 3)",
+        dynamic=True,
+    ),
+    **{
+        f"windows of {dtype}": case(f"ramp(n * m).abs().to(torch.{dtype})", [""], "x0.unfold(0, 2, 3).zero_()")
+        for dtype in ("uint16", "uint32", "uint64")
+    },
     "piece that is written before its base gets a history": case(
         POOL, ["", ".unbind()[1]", ".clone()" + LEAF], "x1.add_(1)", "x0.sub_(x2)"
     ),
@@ -698,3 +736,47 @@ def test_a_piece_of_a_subclass_is_declined_after_a_write_through_another_argumen
     )
     sample = replace(case(pool, ["", ".t()"], *lines), features=Features(True, subclasses=True))
     assert run(sample, subject) == Verdict("declined", "after a write through another input")
+
+
+@pytest.mark.parametrize("subject", ["strideless", "functionalize"])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        case(f"{COMPLEX}.requires_grad_() * 1", [".real"], "t = x0[0].as_strided([5], [2])", "x0.neg_()", "return t"),
+        case(POOL, [".view(-1).unfold(0, 3, 2)" + LEAF, ""], "t = torch._neg_view(x0)", "x1.add_(1)", "return t * 2"),
+    ],
+)
+def test_a_stale_view_that_autograd_takes_again_by_its_calls_gets_no_wrong_gradient(sample, subject):
+    assert run(sample, subject) == Verdict("declined", "A write meets a conjugate")
+
+
+@pytest.mark.parametrize("subject", ["capture", "strideless", "functionalize"])
+def test_an_inference_tensor_gets_no_history_that_eager_lacks(subject):
+    lines = "with torch.inference_mode(): y = x0 * 2", "return y.data.add_(x0)[0] * 1"
+    assert run(case(HISTORY, [""], *lines), subject) in (SAME, Verdict("declined", "it writes an inference tensor"))
+
+
+@pytest.mark.parametrize("subject", ["second derivative of functionalize", "second derivative of a program"])
+@pytest.mark.parametrize(
+    ("write", "verdict"), [("t.mul_(t + 1)", Verdict("declined", "second derivative")), ("t.add_(t + 1)", SAME)]
+)
+def test_a_second_derivative_through_a_written_view_with_a_hook_is_right_or_raises(write, verdict, subject):
+    assert run(case(HISTORY, [""], "t = (x0 * 1)[1:]", "hook(t)", f"return {write}"), subject) == verdict
+
+
+def test_a_write_through_data_is_guarded_in_a_call_with_more_gradients_than_the_example():
+    def function(written, read):
+        result = read * read
+        written.data.add_(1)
+        return result
+
+    program, x = torchpure.capture(function, (torch.ones(1), torch.ones(1))), torch.ones(1, requires_grad=True)
+    with pytest.raises(torchpure.GuardError, match=r"through `\.data`"):
+        program(x, x)
+    assert x.item() == 1
+
+
+def test_export_rejects_a_piece_of_a_subclass_that_a_write_without_gradients_has_spoilt():
+    lines = "t = x0.unbind()[0][-1]", "with torch.inference_mode(): x0.zero_()", "return t * 1"
+    sample = replace(case(f"TwoTensor({POOL}, {POOL}).requires_grad_()", [""], *lines), features=Features(True, True))
+    assert run(sample, "export") == SAME

@@ -12,6 +12,7 @@ REFUSALS = (
     "which is expanded",
     "are one tensor",
     "is a view with a hook",
+    "it writes an inference tensor",
     "after changing that input's metadata",
     "share memory that the program writes",
     "when Python reads a value and an input's history",

@@ -1,13 +1,14 @@
 """The dispatcher's thread-local state: modes, excluded keys and function transforms."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch._functorch import autograd_function
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
@@ -197,6 +198,10 @@ class Surroundings:
 def undisturbed() -> AbstractContextManager[None]:
     """Runs a block as plain eager code, whatever is tracing or transforming the caller."""
     return Surroundings.now().bare().entered()
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack() if transforms_are_active() else nullcontext()
 
 
 def without_dispatch_modes() -> AbstractContextManager[None]:

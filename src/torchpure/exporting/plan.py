@@ -140,7 +140,8 @@ class Plan:
             olds = Flattener()
             olds(setup.get((holder, key), holder.get(key)), name)
             for old, old_name in zip(olds.leaves, olds.names):
-                places = {(id(slot.holder.target), slot.key) for slot in recording.state.slots.get(id(old), ())}
+                slots = recording.state.slots.get(id(old), ())
+                places = {(id(s.holder.target), s.key) for s in slots if not s.holder.is_derived(s.key)}
                 for position, (path, part) in enumerate(parts_of(old, old_name)):
                     member, new = self.members.of(old, position, path, part), news.get(path)
                     if not isinstance(new, Handle) or not _fits(new, part):

@@ -73,8 +73,8 @@ def _become(standin: StandIn, value: torch.Tensor) -> bool:
     if not tensors.become(standin, value):
         standin.__class__ = Forwarder
         return False
-    # The other object is now what the stand-ins' history has saved, and must not keep that history alive.
-    value.computed = standin  # type: ignore[attr-defined]
+    # A hook or the stand-ins' history may still hold the other object.
+    value.__class__, value.computed = Forwarder, standin  # type: ignore[attr-defined]
     vars(standin).update(attributes)
     if is_parameter and type(standin) is torch.Tensor and standin.is_leaf:
         standin.__class__ = torch.nn.Parameter  # type: ignore[assignment]
@@ -82,7 +82,7 @@ def _become(standin: StandIn, value: torch.Tensor) -> bool:
 
 
 class Forwarder(StandIn):
-    """A stand-in that could not become its value, and passes every use on to it."""
+    """Passes every use on to its value: a stand-in that could not become that, or the object that it changed with."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

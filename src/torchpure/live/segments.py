@@ -42,10 +42,9 @@ def run_segment(trace: Trace, parts: list[torch.Tensor], handles: list[Any], pas
     with unseen():
         lowering.run()
         lowered = finish(lowering, handles)
-        graph = replace(passes, gradients=differentiable).apply(lowered.graph, trace.shapes)
-        if trace.shapes.has_symbols:
-            with suppress(CaptureError):  # A symbol that no input shows is the tracer's own.
-                graph = bind_symbols(graph, trace.shapes)
+        graph = replace(passes, gradients=differentiable).simplify(lowered.graph, trace.shapes)
+        with suppress(CaptureError):  # A symbol that no input shows is the tracer's own.
+            graph = bind_symbols(graph, trace.shapes)
     around = overlap.surroundings(parts) + from_bases(parts, views)
     around += trace.numbers
     inputs = overlap.protected(parts) if differentiable else parts

@@ -130,6 +130,13 @@ class Builder:
         result: Value = self.call(aten.clone.default, value, memory_format=torch.contiguous_format)
         return result
 
+    def for_draws(self, value: Value) -> Value:
+        """Elements get random numbers in the order of memory, so a back end must not choose that."""
+        if self.gradients or len(value.layout.long_dims) < 2 or not value.layout.contiguous:
+            return value
+        result: Value = self.append(aten.contiguous.default, (value,), {}, value, view=True)
+        return result
+
     def with_strides(self, value: Value, layout: Layout) -> Value:
         """With the order of dimensions that a traced tensor had, for code that can see strides."""
         own = value.layout

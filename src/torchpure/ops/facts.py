@@ -11,6 +11,7 @@ from torchpure._torch.operators import has_registered_effect, is_composite, lack
 from torchpure.ops import exceptions
 
 _VALUE_TAGS = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
+SIZE_READS = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int)
 
 
 class Facts:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchpure._torch import tensors
-from torchpure._torch.dispatch import is_batched
+from torchpure._torch.dispatch import is_batched, without_transforms
 from torchpure._torch.symbols import Size
 from torchpure.errors import CaptureError
 from torchpure.layout.layout import Layout, inverse_permutation
@@ -20,9 +20,10 @@ def write_untracked(target: Tensor, value: Tensor) -> None:
 
 def write_unversioned(target: Tensor, value: Tensor) -> None:
     """As BatchNorm writes its statistics: a backward pass that has saved the target still runs."""
-    if tensors.unwrapped(target) is not target:
+    if tensors.unwrapped(target) is not target or tensors.unwrapped(value).dim() != value.dim():
         return write_untracked(target, value)
-    write_untracked(target.data, value)
+    with without_transforms():  # They forbid a write to a tensor from outside, unless a kernel hides it.
+        write_untracked(target.data, tensors.unwrapped(value))
 
 
 def in_order(value: Tensor, order: Sequence[int]) -> Tensor:

@@ -33,6 +33,8 @@ def _copy_if_differentiable(builder: Builder, node: Node, args: Sequence[Any], k
 def _copy_instead(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not isinstance(node.op, OpOverload) or not facts_of(node.op).view:
         return KEEP
+    if node.op is aten.contiguous.default:
+        return builder.packed(args[0])
     copying = copying_view(node.op)
     if copying is None:
         cause = f"{node.op} returns a view, and has no form that copies."

@@ -133,7 +133,7 @@ class Edges:
                 break
             step = step.parent  # type: ignore[assignment]
         for step in reversed(missing):
-            if self.is_stale(step) and _is_replayed_outside(step):
+            if self.is_stale(step) and _is_replayed_unlike_strides(step, self.is_repeating(step)):
                 self._give_up(step)
             value = self._from_parent(memory, step) if self._follows_parent(step) else self._from_log(memory, step)
             self.views[step] = Edge(self._apart(value) if step in step.storage.facts.hooked else value, version, writes)
@@ -274,11 +274,11 @@ def stale_views(lowering: GradientLowering) -> set[Handle]:
     return stale
 
 
-def _is_replayed_outside(view: Handle) -> bool:
+def _is_replayed_unlike_strides(view: Handle, repeats: bool) -> bool:
     """Autograd takes a stale view again by its calls, `as_strided` included, if one of them changes a sign or dtype."""
     kinds, leaves_parent = {(False, view.layout.dtype)}, False
     while view.view is not None and view.parent is not None and view.parent.family is view.family:
         kinds |= {(step.layout.has_sign, step.layout.dtype) for step in (view, view.parent)}
         leaves_parent |= view.view.op is aten.as_strided.default and not holds(view.parent.window, view.window, surely)
         view = view.parent
-    return leaves_parent and len(kinds) > 1
+    return (leaves_parent or repeats) and len(kinds) > 1

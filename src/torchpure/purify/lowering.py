@@ -196,6 +196,8 @@ class Lowering:
             return value
 
         args = map_variables(call.args, operand)
+        if draws:
+            args = map_variables(args, self.builder.for_draws)
         kwargs = map_variables(call.kwargs, operand) if call.kwargs else call.kwargs
         result = self.builder.repeat(call, args, kwargs, same_layouts)
         self.define(call.result, self.finished(call, result, call.result))

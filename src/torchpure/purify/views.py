@@ -19,6 +19,13 @@ RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.de
 IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
 _SIGN_FLIPS = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _REINTERPRETATIONS = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+_NOT_INDEXED = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.float8_e8m0fnu: torch.int8,
+}
+"""`index_put` has no kernel for these, and moves their bits as those."""
 SPECIAL = frozenset({*RESHAPES, *IDENTITIES, *_SIGN_FLIPS, *_REINTERPRETATIONS, aten.as_strided.default})
 
 
@@ -101,7 +108,10 @@ def _indices(builder: Builder, layout: Layout, first: Size) -> Value:
 
 
 def _write_window(builder: Builder, old: Value, new: Value, layout: Layout, first: Size) -> Value:
-    count = old.layout.shape[0]
+    count, dtype = old.layout.shape[0], old.layout.dtype
+    if dtype in _NOT_INDEXED and not (old.differentiable or new.differentiable):
+        old, new = (_reinterpret(builder, aten.view.dtype, value, (_NOT_INDEXED[dtype],)) for value in (old, new))
+        return _reinterpret(builder, aten.view.dtype, _write_window(builder, old, new, layout, first), (dtype,))
     indices = builder.reshape(_indices(builder, layout, first), [layout.count])
     values = builder.reshape(new, [layout.count])
     if not (layout.overlaps_itself and new.differentiable):

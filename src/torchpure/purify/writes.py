@@ -67,7 +67,8 @@ def lower_write(lowering: Lowering, call: Call) -> None:
             value = lowering.detach(value)  # Some twins refuse an integer result of an operand with a history.
         # A fused optimizer pairs its operands' elements by their order in memory.
         if facts.seeded or facts.name.startswith("_fused_"):
-            return builder.with_strides(value, handle.layout)
+            value = builder.with_strides(value, handle.layout)
+            return builder.for_draws(value) if facts.seeded and call.effect else value
         takes_any = facts.pointwise or twin.takes_any_strides or "_foreach_" in facts.name
         return value if takes_any else builder.for_kernel(value, handle.layout)
 
@@ -105,7 +106,7 @@ def _lower_sampler(lowering: Lowering, call: Call, facts: Facts) -> None:
     else:
         old = lowering.detach(lowering.read(target))
     old = builder.permute(old, order)
-    old = builder.with_strides(old, old.layout.reshaped(old.layout.shape))
+    old = builder.for_draws(builder.with_strides(old, old.layout.reshaped(old.layout.shape)))
     # PyTorch cannot load a saved call that leaves out an argument whose name is a keyword.
     bounds = call.args[1:] or [item.default_value for item in facts.arguments[1:2] if item.name == "from"]
     twin, args, kwargs = twin_call(facts, (old, *bounds), call.kwargs)

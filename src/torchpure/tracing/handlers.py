@@ -73,6 +73,8 @@ def _is_set_to(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, An
 
 def _index(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if indexing.has_symbols(args[1]):
+        if mode.recorder.under_vmap and any(map(indexing.is_batched_number, indexing.items_of(args[1]))):
+            return mode.run(indexing.by_operator, args, {})
         args[:2] = mode.run(indexing.without_symbols, args[:2], {})
     return mode.run(function, args, kwargs)
 

@@ -107,7 +107,8 @@ class Interceptor(TorchFunctionMode):
         # Eager takes composites apart before a subclass or the program's own mode sees them, or a sign is resolved.
         with dispatch.with_autograd():
             result = function(*args, **kwargs)
-        if watched and torch.is_grad_enabled() and any(tensors.version_of(w) != version for w, version in watched):
+        may_forbid = torch.is_grad_enabled() or self.recorder.trace.has_restricted_views
+        if may_forbid and any(tensors.version_of(w) != version for w, version in watched):
             self.recorder.need_autograd()
         return result
 

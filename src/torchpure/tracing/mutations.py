@@ -63,6 +63,8 @@ def record(
         if moves:
             aliases.check_version_moves(tensor, handle)
         _check_writable(recorder, handle, tracked and moves and requires_grad)
+        if handle.family.detached and len(operands) > 1 and torch.is_grad_enabled() and is_inference(tensor):
+            recorder.trace.lost_gradient = "it writes an inference tensor, whose views would not follow its history"
         if recorder.autograd and facts.builtin and torch.is_grad_enabled():
             _check_own_history(recorder, tensor, items_in([args], torch.Tensor))
     # The program may catch those errors and go on, so nothing is recorded before here.

@@ -12,6 +12,7 @@ import torch
 from torchpure._torch import OpOverload, dynamo
 from torchpure.ir.graph import Graph, Node
 from torchpure.ir.origin import Frame
+from torchpure.ops.facts import SIZE_READS
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _PASS_THROUGH = (lambda call: call()).__code__
@@ -32,7 +33,7 @@ def _call_from(frames: Sequence[Frame], function: Callable[..., Any], /, *args: 
 
 def with_original_lines(graph: Graph) -> Graph:
     def located(node: Node) -> Node:
-        if node.origin is None or not isinstance(node.op, OpOverload):
+        if node.origin is None or not isinstance(node.op, OpOverload) or node.op in SIZE_READS:
             return node
         op = partial(_call_from, node.origin.stack(), node.op)
         return Node(op, node.args, node.kwargs, node.result, node.origin, node.effect, node.bindings)

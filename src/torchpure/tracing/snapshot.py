@@ -220,7 +220,7 @@ class Snapshot:
         if isinstance(value, types.MethodType):
             self._visit(value.__self__, parent, key, ())
             self._visit(value.__func__, parent, key, ())
-        elif isinstance(value, types.BuiltinMethodType):
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
             self._visit(value.__self__, parent, key, ())
         elif isinstance(value, functools.partial):
             self._add(AttributeHolder(value, ("func", "args", "keywords"), parent, key))

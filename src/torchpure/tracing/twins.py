@@ -239,7 +239,7 @@ class Twins:
         handle = Handle.new(layout, offset, storage, tensor.requires_grad)
         batch = tensors.whole_batch(tensor)
         base = self.base_of(batch)
-        handle.family.leaf = tensor.requires_grad and base.is_leaf
+        handle.family.leaf = tensor.requires_grad and base.requires_grad and base.is_leaf
         handle.family = self.families.setdefault(id(base), handle.family)
         if self.recorder.live and base is not batch and tensors.is_restricted(batch):
             aliases.restrict(self.recorder, handle)

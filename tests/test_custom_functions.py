@@ -1,0 +1,156 @@
+"""What custom Functions and hooks keep for later, under second derivatives, forward mode and several calls."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchpure
+
+WAYS = {
+    "capture": torchpure.capture,
+    "compile": lambda function, args: torchpure.capture(function, args).compile(lambda module, _: module),
+    "functionalize": lambda function, args: torchpure.functionalize(function),
+}
+
+
+def leaf():
+    return torch.tensor([0.5, 1.0], requires_grad=True)
+
+
+class Exponential(Function):
+    @staticmethod
+    def forward(context, x):
+        context.result = x.exp()
+        return context.result
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.result
+
+
+def with_a_hook_that_keeps_a_history(x):
+    y, factor = x * 2, x.sin()
+    y.register_hook(lambda gradient: gradient * factor)
+    return y * y
+
+
+@pytest.mark.parametrize("way", ["capture", "functionalize"])
+@pytest.mark.parametrize("function", [lambda x: Exponential.apply(x), with_a_hook_that_keeps_a_history])
+def test_a_second_derivative_follows_what_backward_code_has_kept(function, way):
+    def second_derivative(run):
+        (first,) = torch.autograd.grad(run(x := leaf()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)
+
+    assert_close(second_derivative(WAYS[way](function, (leaf(),))), second_derivative(function))
+
+
+class DoubleInPlace(Function):
+    @staticmethod
+    def forward(x):
+        return x.mul_(2)
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.mark_dirty(inputs[0])
+
+    @staticmethod
+    def jvp(context, tangent):
+        return tangent.mul_(3)
+
+
+@pytest.mark.parametrize("way", ["capture", "functionalize"])
+def test_only_its_own_rule_gives_a_dirty_tensor_its_tangent(way):
+    program = WAYS[way](lambda x: DoubleInPlace.apply(x.clone()), (torch.ones(1),))
+    assert [item.item() for item in torch.func.jvp(program, (torch.ones(1),), (torch.ones(1),))] == [2, 3]
+
+
+class Tap(Function):
+    @staticmethod
+    def forward(context, x, total):
+        context.total = total
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        context.total.add_(gradient)
+        return gradient * 2, None
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_backwards_write_one_attribute(way):
+    x, total = leaf(), torch.zeros(2)
+    WAYS[way](lambda x, total: Tap.apply(Tap.apply(x, total), total), (x, total))(x, total).sum().backward()
+    assert (x.grad.tolist(), total.tolist()) == ([4, 4], [3, 3])
+
+
+class WithInnerHistory(Function):
+    @staticmethod
+    def forward(context, x):
+        with torch.enable_grad():
+            context.x = x.detach().requires_grad_()
+            context.y = context.x.sin()
+        return context.y.detach()
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.autograd.grad(context.y, context.x, gradient)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_with_a_history_of_its_own_runs_where_no_gradient_is_needed(way):
+    x = torch.ones(2)
+    result = WAYS[way](lambda x: WithInnerHistory.apply(x), (x,))(x)
+    assert result.equal(x.sin()) and not result.requires_grad
+
+
+def test_such_a_program_is_guarded_against_a_call_that_needs_one():
+    with pytest.raises(torchpure.GuardError, match="requires_grad"):
+        torchpure.capture(lambda x: WithInnerHistory.apply(x), (torch.ones(2),))(leaf())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_checkpoint_with_statistics_is_called_twice_before_its_backward_pass(way):
+    def outcome(wrap):
+        torch.manual_seed(0)
+        block, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()), torch.randn(4, 3)
+        run = wrap(lambda x: checkpoint(block, x, use_reentrant=False), (x,))
+        (run(x) * run(x + 1)).sum().backward()
+        return block[0].weight.grad, block.state_dict()
+
+    assert_close(outcome(WAYS[way]), outcome(lambda function, _: function))
+
+
+def test_a_later_call_reaches_the_state_that_an_earlier_one_has_saved():
+    weight, noise = leaf(), torch.zeros(2)
+    through_data = torchpure.capture(lambda: (noise.data.add_(1), weight * noise)[1], ())
+    (through_data() + through_data()).sum().backward()
+    assert weight.grad.tolist() == [4, 4]
+    seen = torchpure.capture(lambda: weight * noise.add_(1), ())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (seen() + seen()).sum().backward()
+
+
+@pytest.mark.parametrize("fill", [nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.constant_])
+def test_an_initialiser_keeps_its_no_grad_block_in_a_capture_under_no_grad(fill):
+    def function(x):
+        y = (x * 2)[None]
+        fill(y, 0.5)
+        return y * x
+
+    def gradient(run):
+        torch.manual_seed(0)
+        return torch.autograd.grad(run(x := leaf()).sum(), x)
+
+    with torch.no_grad():
+        program = torchpure.capture(function, (leaf(),))
+    assert_close(gradient(program), gradient(function))
+
+
+def test_a_sparse_embedding_bag_trains_without_its_compiler():
+    bag, indices = nn.EmbeddingBag(3, 2, sparse=True, mode="sum"), torch.tensor([[0, 1]])
+    with pytest.warns(UserWarning, match="sparse"):
+        WAYS["compile"](bag, (indices,))(indices).sum().backward()
+    assert bag.weight.grad.is_sparse and bag.weight.grad.to_dense().tolist() == [[1, 1], [1, 1], [0, 0]]
