@@ -25,6 +25,16 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "two writes with a history through .data of a view": case(
+        HISTORY, ["[1]"], "t = x0.data", "t.add_(x0 + 1)", "t.add_(t[0] * 2)", "return t * 1"
+    ),
+    "write to a dynamic slice that is empty in the example": case(
+        "ramp(4, 4).requires_grad_() * 1",
+        [""],
+        "t = x0.unfold(1, 2, 3)",
+        "t[2:, : t.shape[1] // 2].neg_()",
+        dynamic=True,
+    ),
     "augmented assignment to .data of what a view has saved": case(
         HISTORY, ["", ".detach().clone()"], "y = F.linear(x0, x1)", "x1.data -= 10", "return y"
     ),
@@ -556,6 +566,9 @@ def test_hard_cases_match_eager_when_python_reads_a_value(name, subject):
 
 
 DECLINED_CASES = {
+    "asks about a history, after a write": case(
+        POOL, ["", ".t()", ".clone()" + LEAF], "x0.add_(x2)", "y = x1 * 2", "hook(y)", "return y"
+    ),
     "Autograd loses track of this view": case(
         HISTORY, [""], "y = x0 * 2", "t = y[0]", "y.unsqueeze_(0)", "return gradient_of(t + y, y, False)"
     ),
@@ -666,7 +679,7 @@ def test_a_reentrant_checkpoint_is_declined_when_a_sibling_gives_its_operand_a_h
         return checkpoint(torch.sin, sibling, use_reentrant=True)
 
     pool = torch.ones(3)
-    with pytest.raises(torchpure.CaptureError, match="A reentrant checkpoint follows"):
+    with pytest.raises(torchpure.CaptureError, match="asks about a history"):
         torchpure.capture(function, (pool[1:], pool[:2], torch.ones(2, requires_grad=True)))
 
 
@@ -717,8 +730,9 @@ def test_a_write_to_the_base_of_an_argument_that_has_become_a_leaf_is_declined()
 
 
 @pytest.mark.parametrize("subject", ["capture", "functionalize"])
-def test_a_write_to_an_older_view_of_an_argument_that_has_become_a_leaf_is_declined(subject):
-    sample = case(POOL, ["[1:]"], "t = x0[1]", "x0.requires_grad_()", "t.mul_(2)")
+@pytest.mark.parametrize("write", ["t.mul_(2)", "torch.cumsum(t + 1, 0, out=t)"])
+def test_a_write_to_an_older_view_of_an_argument_that_has_become_a_leaf_is_declined(write, subject):
+    sample = case(POOL, ["[1:]"], "t = x0[1]", "x0.requires_grad_()", write)
     assert run(sample, subject) == Verdict("declined", "still holds a view that it took before")
 
 
@@ -780,3 +794,8 @@ def test_export_rejects_a_piece_of_a_subclass_that_a_write_without_gradients_has
     lines = "t = x0.unbind()[0][-1]", "with torch.inference_mode(): x0.zero_()", "return t * 1"
     sample = replace(case(f"TwoTensor({POOL}, {POOL}).requires_grad_()", [""], *lines), features=Features(True, True))
     assert run(sample, "export") == SAME
+
+
+def test_a_window_sees_a_write_through_another_argument_under_vmap():
+    sample = case(POOL, ["[:, 1]", "[:, ::2]"], "x1.zero_()", "return x0.as_strided([2, 2], [1, 4], 2) * 1")
+    assert run(sample, "vmap of functionalize") == SAME

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch.export import dynamic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRangeError, ValueRanges
 
 from torchpure.ir.branches import answer_that_goes_on
 from torchpure.ir.origin import Frame, is_machinery
@@ -77,6 +77,11 @@ class Environment(ShapeEnv):
         if len(claim.atoms(sympy.Rel)) > MOST_COMPARISONS:
             return (claim, sympy.true), (sympy.Not(claim), sympy.false)
         return super().get_implications(claim)
+
+    def _refine_ranges(self, guard: Any) -> None:
+        """PyTorch may solve a guard for a range that is empty. The guard is checked without that too."""
+        with suppress(ValueRangeError):
+            super()._refine_ranges(guard)
 
     def _update_var_to_range(self, symbol: Any, *args: Any, **kwargs: Any) -> None:
         """An example of size 1 lies outside the range that the trace assumes."""

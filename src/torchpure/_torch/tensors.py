@@ -122,8 +122,9 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     return library
 
 
-def is_write_to_leaf_view(error: RuntimeError) -> bool:
-    return str(error).startswith("a view of a leaf Variable")
+def is_forbidden_write(error: RuntimeError) -> bool:
+    """Whether autograd has refused it, since something requires a gradient."""
+    return any(words in str(error) for words in ("a view of a leaf Variable", "out=... arguments don't support"))
 
 
 def is_lost_view(error: RuntimeError) -> bool:

@@ -166,8 +166,8 @@ class OverlapGuard:
 
     def _reach(self, access: Access, space: Hashable, window: Window) -> tuple[Hashable, int, int]:
         if access.around is not None:
-            origin = access.handle.window.start
-            return space, int(access.extent.start - origin), int(access.extent.stop - origin)
+            reach = access.reach_from(window)
+            return space, int(reach.start - window.start), int(reach.stop - window.start)
         window = window.in_example()
         return space, 0, 0 if window.layout.empty else int(window.stop - window.start)
 
@@ -209,10 +209,7 @@ class OverlapGuard:
         return False
 
     def _extent(self, parts: Sequence[torch.Tensor], index: int) -> Window:
-        access, window = self.accesses[index], window_of(parts[index])[1]
-        if access.around is None:
-            return window
-        return Window(access.extent.layout, window.start + access.extent.start - access.handle.window.start)
+        return self.accesses[index].reach_from(window_of(parts[index])[1])
 
     def _moving(self, parts: Sequence[torch.Tensor]) -> list[int]:
         """The inputs whose version the epilogue moves."""

@@ -209,10 +209,10 @@ class Edges:
 
     def _note_write(self, call: Call, memory: Memory, handle: Handle) -> None:
         self.writes[memory] += 1
-        if not isinstance(call.op, OpOverload | HigherOrderOperator):
-            self.versions[handle.family] += 1  # A rule gives one family another history.
-        elif handle.family.versioned:
+        if isinstance(call.op, OpOverload | HigherOrderOperator) and handle.family.versioned:
             self._move_version(memory.members)
+        else:
+            self.versions[handle.family] += 1  # A rule, or a write through `.data`, changes one family's history.
         if call.tracked and (not isinstance(call.op, OpOverload) or autograd_sees(facts_of(call.op), call.written)):
             if handle.family in self.hooked_bases:
                 self._rebase(memory, self.hooked_bases[handle.family])

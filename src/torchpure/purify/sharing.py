@@ -59,6 +59,15 @@ class Access:
     def extent(self) -> Window:
         return (self.around or self.handle).window
 
+    def reach_from(self, window: Window) -> Window:
+        """The extent of a call's own tensor, which under `vmap` is a whole batch."""
+        if self.around is None:
+            return window
+        own, extent = self.handle.window, self.around.window
+        is_batch = len(window.layout.shape) > len(own.layout.shape)
+        count = extent.layout.count + (window.layout.span - own.layout.span if is_batch else 0)
+        return Window(extent.layout.reshaped([count]), window.start + extent.start - own.start)
+
 
 def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
     accesses = {handle.storage: Access(handle, group=index) for index, handle in enumerate(trace.inputs)}
@@ -125,7 +134,7 @@ def neighbours(extents: Sequence[tuple[Hashable, int, int]]) -> Iterator[tuple[i
 
 
 def _merge(trace: Trace, accesses: list[Access]) -> None:
-    windows = [(access.handle.storage.facts.batched or access.extent).in_example() for access in accesses]
+    windows = [a.reach_from(a.handle.storage.facts.batched or a.handle.window).in_example() for a in accesses]
     extents = [(a.handle.storage.space, int(w.start), int(w.stop)) for a, w in zip(accesses, windows)]
 
     def leader(index: int) -> int:

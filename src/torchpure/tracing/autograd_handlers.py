@@ -19,7 +19,7 @@ from torchpure.tracing import aliases, ancestry, gradient_events, twin_gradients
 from torchpure.tracing.spending import spending
 from torchpure.tracing.standin import StandIn, parts_of
 from torchpure.tracing.subclasses import is_wrapper
-from torchpure.tracing.trace import Handle
+from torchpure.tracing.trace import Handle, is_differentiable
 
 if TYPE_CHECKING:
     from torchpure.tracing.interception import Interceptor
@@ -53,6 +53,13 @@ def _set_data(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
     gradient_events.set_data(mode.recorder, *args)
 
 
+def _check_known_history(recorder: Recorder, tensor: Tensor) -> None:
+    if recorder.autograd and isinstance(tensor, StandIn) and is_differentiable(tensor.dtype):
+        if recorder.trace.writes_an_input and not tensor.requires_grad and recorder.twins.hide_a_history():
+            cause = "The program asks about a history, after a write has given one to inputs that share a base."
+            raise recorder.refusal(cause, "Pass the base, and take the views inside.")
+
+
 def _get_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     recorder = mode.recorder
     if not isinstance(args[0], StandIn):
@@ -61,6 +68,7 @@ def _get_requires_grad(mode: Interceptor, function: Any, args: Any, kwargs: dict
             recorder.need_autograd()
         return bool(function(*args))
     recorder.trace.reads_requires_grad = True
+    _check_known_history(recorder, args[0])
     return bool(function(*args)) if recorder.autograd else recorder.handle_of(args[0]).family.requires_grad
 
 
@@ -106,6 +114,7 @@ def _ask_autograd(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
 
 def _ask_of_history(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     mode.recorder.trace.reads_requires_grad = True
+    _check_known_history(mode.recorder, args[0])
     return _ask_autograd(mode, function, args, kwargs)
 
 

@@ -62,9 +62,9 @@ class Interceptor(TorchFunctionMode):
         except RuntimeError as error:
             if tensors.is_lost_view(error):
                 raise recorder.refusal(*LOST_VIEW) from error
-            if recorder.unwritable and tensors.is_write_to_leaf_view(error):
+            if recorder.unwritable and tensors.is_forbidden_write(error):
                 # A twin is its views' base. In eager that may be another tensor, and then the write is allowed.
-                for handle in map(recorder.handle_of, items_in(swapped[:1], StandIn)):
+                for handle in map(recorder.handle_of, items_in([named.get("out", swapped[:1])], StandIn)):
                     recorder.check_writable(handle)
             if not tensors.is_missing_data(error):
                 raise

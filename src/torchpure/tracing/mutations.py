@@ -83,6 +83,7 @@ def record(
 def note_write(recorder: Recorder, handle: Handle, tracked: bool, versioned: bool) -> None:
     noted, position = handle.storage.noting(), len(recorder.trace.nodes) - 1
     noted.written.append(handle)
+    recorder.trace.writes_an_input |= tracked and handle.storage.space is not None
     noted.first_write = position if noted.first_write < 0 else noted.first_write
     if versioned and not _is_unsafe_piece(handle):
         noted.last_write = position

@@ -52,14 +52,6 @@ def note_recomputed(block: Iterable[Call]) -> bool:
     return any(handle.storage.space is not None for call in calls for handle in call.written)
 
 
-def _hides_a_history(recorder: Recorder) -> bool:
-    """The twins of two views of one base are unrelated, so a write to one leaves the other's `requires_grad` false."""
-    flags: dict[Any, set[bool]] = {}
-    for given in recorder.twins.lifted if recorder.autograd else ():
-        flags.setdefault(given.handles[0].family, set()).add(given.twin.requires_grad)
-    return any(len(found) > 1 for found in flags.values())
-
-
 def reentrant_checkpoint(recorder: Recorder, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
     """Recorded as the other kind, whose backward pass runs no `backward()` of its own."""
     check_backward_validity(args)
@@ -68,9 +60,6 @@ def reentrant_checkpoint(recorder: Recorder, function: Any, preserve_rng_state: 
         cause = "A reentrant checkpoint runs a function that asks whether gradients are on, and gets both answers."
         raise recorder.refusal(cause, "Pass use_reentrant=False.")
     if not any(isinstance(item, torch.Tensor) and item.requires_grad for item in args):
-        if _hides_a_history(recorder):
-            cause = "A reentrant checkpoint follows a write that gives a history to inputs that share a base."
-            raise recorder.refusal(cause, "Pass use_reentrant=False.")
         for operand in items_in(recorder.swap(args), StandIn) if recorder.grad_mode.tracks() else ():
             rejection = GuardError, "A reentrant checkpoint had no gradient at capture.", recorder.handle_of(operand)
             recorder.add(reject_history, rejection, {})

@@ -212,6 +212,8 @@ class Trace(Graph):
     reads_grad_mode: bool = False
     reads_inference_mode: bool = False
     makes_leaves: bool = False
+    writes_an_input: bool = False
+    """Where autograd may see it."""
     hooks_an_input: bool = False
     has_restricted_views: bool = False
     has_subclasses: bool = False

@@ -273,6 +273,14 @@ class Twins:
         self.recorder.resume(standin, handle)
         return handle
 
+    def hide_a_history(self) -> bool:
+        """The twins of two views of one base are unrelated, so a write to one leaves the other's flag false."""
+        flags: dict[Any, set[bool]] = {}
+        with no_function_modes():
+            for given in self.lifted if self.recorder.autograd else ():
+                flags.setdefault(given.handles[0].family, set()).add(given.twin.requires_grad)
+        return any(len(found) > 1 for found in flags.values())
+
     def position_of(self, twin: torch.Tensor) -> int | None:
         return self._positions.get(id(twin))
 
