@@ -25,6 +25,16 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "new leaf in integer memory that is then written": case(
+        "ramp(n, m).view(torch.int32)",
+        [""],
+        "t = x0.view(torch.float32)" + LEAF,
+        "x0.view(torch.uint8).mul_(1)",
+        "return t * 2",
+    ),
+    "inference tensor that a Function saves": case(
+        HISTORY, [""], "with torch.inference_mode(): y = x0 * 2", "return Product.apply(y, x0)"
+    ),
     "two writes with a history through .data of a view": case(
         HISTORY, ["[1]"], "t = x0.data", "t.add_(x0 + 1)", "t.add_(t[0] * 2)", "return t * 1"
     ),

@@ -111,7 +111,8 @@ class GradientLowering(Lowering):
 
     def add_memory(self, members: list[Handle]) -> None:
         handles = [member for member in members if self.values[member].differentiable]
-        handles += [handle for member in members for handle in member.storage.facts.written]
+        noted = [member.storage.facts for member in members]
+        handles += [handle for facts in noted for handle in (*facts.made_leaves, *facts.written)]
         dtypes = [handle.layout.dtype for handle in handles if is_differentiable(handle.layout.dtype)]
         memory = Memory(members, dtypes[0].to_real() if dtypes else None)
         self.memories.update((member.storage, memory) for member in members)
@@ -316,6 +317,7 @@ class GradientLowering(Lowering):
         """Only the handle's own family sees the new history, and no value changes."""
         memory = self.memories[handle.storage]
         self.with_new_history.add(handle.storage)
+        self._check_dtype(memory, handle, value)
         memory.write(self.open_log(memory, handle.family), handle, value)
 
     def note_result(self, handle: Handle, value: Value) -> None:

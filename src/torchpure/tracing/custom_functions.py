@@ -127,7 +127,8 @@ def _attach(
     constant = {id(tensor) for tensor in recorder.swap(context.non_differentiable or ())}
     dirty = {id(tensor) for tensor in context.dirty_tensors}
     requires_grad = recorder.grad_mode.ambient and any(handle and handle.family.requires_grad for handle in inputs)
-    if dirty and requires_grad:
+    saves_inference = any(isinstance(item, StandIn) and item.is_inference() for item in context.to_save)
+    if (dirty or saves_inference) and requires_grad:
         recorder.need_autograd()
     saved = [*context.to_save, *recorder.swap(getattr(context, "saved_for_forward", None) or ())]
     attributes = {name: item for name, item in vars(context).items() if name != "saved_for_forward"}
