@@ -154,3 +154,17 @@ def test_a_sparse_embedding_bag_trains_without_its_compiler():
     with pytest.warns(UserWarning, match="sparse"):
         WAYS["compile"](bag, (indices,))(indices).sum().backward()
     assert bag.weight.grad.is_sparse and bag.weight.grad.to_dense().tolist() == [[1, 1], [1, 1], [0, 0]]
+
+
+def test_a_loss_in_chunks_is_guarded_against_gradients_that_the_example_lacked():
+    def loss(x, weight, target):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        return nn.functional.linear_cross_entropy(x, weight, target, options=options)
+
+    args = torch.randn(4, 3, requires_grad=True), torch.randn(5, 3), torch.arange(4)
+    with torch.no_grad():
+        program, exported = torchpure.capture(loss, args), torchpure.export(loss, args)
+    with pytest.raises(torchpure.GuardError, match="is_grad_enabled"):
+        program(*args)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        exported.module()(*args).backward()

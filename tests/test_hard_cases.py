@@ -25,6 +25,23 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    **{
+        f"comparison in place, {write}": case(HISTORY, ["", ".detach() * 2"], f"return {write}")
+        for write in ("x0[0].gt_(0)", "x0.clone().eq_(1)", "x1.less_(x0[0])")
+    },
+    **{
+        f"write to a reshape of {call}": case(
+            "ramp(2, n, m)", [""], f"y = {call}", "y.reshape(-1).add_(10)", "y.contiguous().add_(1)", "return y"
+        )
+        for call in ("x0.unique(dim=2)", "x0.unique_consecutive(dim=-2)", "x0.unique(dim=0)", "F.rrelu(x0.mT)")
+    },
+    **{
+        f"foreach with a number from data, {write}": case(HISTORY, ["", "[0, 1].detach() * 1"], write)
+        for write in ("torch._foreach_add_([x0], x1)", "torch._foreach_mul_([x0], x1.item())")
+    },
+    "shape as a tensor": case(POOL, [""], "return torch._shape_as_tensor(x0) * 2", dynamic=True),
+    "place among a node's results": case(HISTORY, [""], "return x0 * x0.unbind()[1].output_nr"),
+    "write through lift": case(POOL, [""], "torch.ops.aten.lift(x0).add_(1)"),
     "new leaf in integer memory that is then written": case(
         "ramp(n, m).view(torch.int32)",
         [""],

@@ -17,6 +17,7 @@ Argument = torch._C.Argument
 FOREACH_ADD: list[Any] = [torch._foreach_add, torch._foreach_add_]
 if public := getattr(torch, "foreach", None):  # Not in torch 2.13.
     FOREACH_ADD += [public.add, public.add_]
+SHAPE_AS_TENSOR = torch._shape_as_tensor
 require: Callable[..., None] = torch._check
 NeedsValuesError = fake_tensor.DynamicOutputShapeException
 

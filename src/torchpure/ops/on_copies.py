@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload
-from torchpure._torch.symbols import Size
+from torchpure._torch.symbols import SYMBOLIC, Size
 from torchpure._torch.tensors import whole_batch
 from torchpure.ir.graph import Value, items_in
 from torchpure.layout.layout import Layout
@@ -26,15 +26,15 @@ _NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 def describe_call(
     op: OpOverload, named: dict[str, Any], written: list[str], places: Mapping[Any, tuple[int, Size]]
-) -> tuple[str, list[Size]]:
+) -> tuple[str, list[Any]]:
     """The recipe and its numbers. `places` has each distinct operand's memory and first byte, in the call's order."""
-    numbers: list[Size] = []
+    numbers: list[Any] = []
     positions = {value: position for position, value in enumerate(places)}
 
     def encode(item: Any) -> Any:
         if isinstance(item, Value):
             return {"tensor": positions[item]}
-        if isinstance(item, torch.SymInt):
+        if isinstance(item, SYMBOLIC):
             numbers.append(item)
             return {"number": len(numbers) - 1}
         if isinstance(item, list | tuple):

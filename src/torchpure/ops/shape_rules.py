@@ -1,6 +1,7 @@
 """Our fake kernels, where PyTorch's fail on values or symbols, or are slow. One that returns None adds nothing."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -108,6 +109,16 @@ def _masked_select(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return aten.masked_select.default(*torch.broadcast_tensors(tensor, mask))  # type: ignore[no-any-return]
 
 
+def _unique(op: Any, position: int, *args: Any, **kwargs: Any) -> Any:
+    """The kernels keep the dimension that they search outermost in memory."""
+    dim = args[position] if position < len(args) else kwargs.get("dim")
+    if dim is None:
+        return None
+    values, *others = op(*args, **kwargs)
+    moved = values.new_empty(values.movedim(dim, 0).shape).movedim(0, dim)
+    return values.new_empty_strided(values.shape, moved.stride()), *others
+
+
 def _like_each(tensors: list[torch.Tensor], *others: Any) -> list[torch.Tensor]:
     """PyTorch's rules for these read their tensor of scalars."""
     return [torch.empty_like(tensor) for tensor in tensors]
@@ -149,6 +160,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten._foreach_addcmul.Tensor: _like_each,
     aten.native_batch_norm.default: _batch_norm,
     aten.addmm.default: _addmm,
+    aten.unique_dim.default: partial(_unique, aten.unique_dim.default, 1),
+    aten.unique_consecutive.default: partial(_unique, aten.unique_consecutive.default, 3),
+    aten.rrelu_with_noise.default: lambda tensor, *_, **__: tensor.new_empty(tensor.shape),
     aten.one_hot.default: _one_hot,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,

@@ -130,10 +130,6 @@ class GradientLowering(Lowering):
             cause = "The program writes windows that overlap each other, and eager's gradient for that cannot be had."
             self.give_up(value, cause, "Write each element once, or write under no_grad.")
 
-    def give_up(self, value: Value, cause: str, remedy: str) -> None:
-        """The value's gradient cannot be had."""
-        raise CaptureError(f"{located(cause, self.builder.origin)}\n{remedy}")
-
     def log_of(self, memory: Memory) -> Log:
         if not memory.logs:
             families = {m.family: None for m in memory.members if self.values[m].differentiable}
@@ -176,13 +172,14 @@ class GradientLowering(Lowering):
         if value.differentiable and (tracked or forward_mode_is_active()):
             self.open_log(memory, family if tracked else family.tangents)
         if value.differentiable and tracked:
-            self.with_new_history.add(handle.storage)
             self._check_dtype(memory, handle, value)
             self._check_overlap(handle, value)
         self.log_of(memory)
         for owner, log in memory.logs.items():
             if tracked and owner is family:
                 memory.write(log, handle, value)
+                if log.differentiable:
+                    self.with_new_history.add(handle.storage)
             else:
                 old = log.read(memory.root) if log.differentiable else None
                 same_tangent = self.tangents and owner in (family, family.tangents)
@@ -248,6 +245,14 @@ class GradientLowering(Lowering):
             result: Value = self.builder.append(gradient_rules.overwrite, (value, old), {}, _packed(value))
             return result
         return self.rule(gradient_rules.with_own_version, value) if value.differentiable else value
+
+    def compared(self, call: Call, value: Value) -> Value:
+        """Each operand gets a gradient of zero."""
+        for source in map(self.read, call.operands):
+            if source.differentiable:
+                args = value, self.builder.convert(source, value.layout)
+                value = self.builder.append(gradient_rules.overwrite, args, {}, _packed(value))
+        return value
 
     def without_derivative(self, call: Call, value: Value) -> Value:
         sources = [self.read(handle) for handle in call.operands] if call.tracked else []

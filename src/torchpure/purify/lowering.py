@@ -6,7 +6,9 @@ from typing import Any, Self
 import torch
 
 from torchpure._torch import HigherOrderOperator, OpOverload
+from torchpure.errors import CaptureError
 from torchpure.ir.graph import Value, bind, map_variables
+from torchpure.ir.origin import located
 from torchpure.ops.builder import Builder
 from torchpure.ops.facts import facts_of
 from torchpure.ops.gradient_rules import needs_no_gradient
@@ -146,6 +148,10 @@ class Lowering:
         """The value that `copy_` leaves in its target."""
         return value
 
+    def compared(self, call: Call, value: Value) -> Value:
+        """The value that a comparison in place leaves in its target."""
+        return value
+
     def finished(self, call: Call, result: Any, handles: Any) -> Any:
         """A call's result, on its way to these handles."""
         return result
@@ -153,6 +159,10 @@ class Lowering:
     def without_derivative(self, call: Call, value: Value) -> Value:
         """A new result of another library's operator that writes."""
         return value
+
+    def give_up(self, value: Value, cause: str, remedy: str) -> None:
+        """The value's gradient cannot be had."""
+        raise CaptureError(f"{located(cause, self.builder.origin)}\n{remedy}")
 
     def define(self, handles: Any, result: Any) -> None:
         if type(handles) is Handle:

@@ -89,6 +89,9 @@ class PortableLowering(GradientLowering):
     def copied(self, call: Call, target: Handle, value: Value) -> Value:
         return value
 
+    def compared(self, call: Call, value: Value) -> Value:
+        return value
+
     def give_up(self, value: Value, cause: str, remedy: str) -> None:
         self.doubtful.append(value)
 

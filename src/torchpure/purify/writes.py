@@ -48,8 +48,11 @@ def lower_write(lowering: Lowering, call: Call) -> None:
     # Several pure foreach operators have faulty derivatives, which their in-place forms do not share.
     doubtful = facts.foreach or "_foreach_" in facts.name or (call.effect and twin.name in exceptions.WRONG_DERIVATIVE)
     if lowering.gradients and call.tracked and doubtful:
-        if any(lowering.read(handle).differentiable for handle in call.operands):
+        sources = [value for value in map(lowering.read, call.operands) if value.differentiable]
+        if sources and _fits_on_copies(lowering, call):
             return lower_on_copies(lowering, call)
+        for value in sources:
+            lowering.give_up(value, f"{call.op} has no derivative with such an argument.", "Use a tensor for it.")
     if facts.outs and not facts.pointwise:
         results = items_in([builder.shapes.infer(twin, args, kwargs).result], Result)
         if any(result.layout.dtype != out.layout.dtype for result, out in zip(results, call.written)):
@@ -128,7 +131,9 @@ def _hand_over(lowering: Lowering, call: Call, values: list[Value]) -> None:
     hidden = facts.name in exceptions.UNVERSIONED_WRITERS
     for handle, value in zip(call.written, values[len(fresh) :]):
         tracked = call.tracked and seen and (not hidden or handle is call.args[0])
-        lowering.write(handle, lowering.builder.convert(value, handle.layout), tracked)
+        compares = tracked and value.layout.dtype is torch.bool and is_differentiable(handle.layout.dtype)
+        value = lowering.builder.convert(value, handle.layout)
+        lowering.write(handle, lowering.compared(call, value) if compares else value, tracked)
 
 
 def _lower_copy(lowering: Lowering, call: Call) -> None:
@@ -191,9 +196,15 @@ def _depends_on_memory(lowering: Lowering, call: Call, facts: Facts) -> bool:
     )
 
 
+def _fits_on_copies(lowering: Lowering, call: Call) -> bool:
+    """The operator that a graph holds takes only integers beside its tensors. Its function takes any number."""
+    numbers = (torch.SymFloat, torch.SymBool) if lowering.on_copies is on_copies.call_on_copies else ()
+    return not items_in([call.args, list(call.kwargs.values())], (*numbers, torch.ScriptObject))
+
+
 def lower_on_copies(lowering: Lowering, call: Call) -> None:
     facts, builder = facts_of(call.op), lowering.builder
-    if items_in([call.args, list(call.kwargs.values())], (torch.SymFloat, torch.SymBool, torch.ScriptObject)):
+    if not _fits_on_copies(lowering, call):
         cause = f"{call.op} depends on memory layout here, and takes an argument that cannot be saved with it."
         raise CaptureError(f"{located(cause, call.origin)}\nCall it on contiguous tensors that share no memory.")
     for pair in _neighbours(lowering, call) if facts.builtin else ():

@@ -219,7 +219,7 @@ def _setter(name: str) -> Any:
 
 AUTOGRAD_HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], _backward),
-    **dict.fromkeys([tensors.get_base, tensors.is_view], _ask_of_history),
+    **dict.fromkeys([tensors.get_base, tensors.is_view, _getter("output_nr")], _ask_of_history),
     **dict.fromkeys([_getter("grad"), _setter("grad")], _use_gradient),
     **dict.fromkeys([_setter("requires_grad"), Tensor.requires_grad_], _set_requires_grad),
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _hook),

@@ -219,6 +219,7 @@ SPECIAL_CALLS: dict[Any, Callable[[Recorder, OpOverload, Any, Any], Any]] = {
     aten.narrow.default: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.allclose.default: lambda recorder, op, args, kwargs: bool(recorder.redispatch(allclose, *args, **kwargs)),
+    aten.lift.default: lambda recorder, op, args, kwargs: args[0],
     aten.lift_fresh.default: _lift_fresh,
     aten.lift_fresh_copy.default: _lift_fresh_copy,
     aten.detach.default: _detach,

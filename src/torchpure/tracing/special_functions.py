@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpure._torch.dispatch import below_autograd
-from torchpure._torch.operators import FOREACH_ADD, without_mkldnn
+from torchpure._torch.operators import FOREACH_ADD, SHAPE_AS_TENSOR, without_mkldnn
 from torchpure.ir.graph import items_in
+from torchpure.tracing import literals
 from torchpure.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -40,6 +41,20 @@ def _seeing_requires_grad(recorder: Recorder, function: Any, args: Any, kwargs: 
         recorder.trace.reads_requires_grad = True
         recorder.need_autograd()
     return function(*args, **kwargs)
+
+
+def _linear_cross_entropy(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In chunks, it works out during the forward pass just the gradients that will be needed."""
+    if kwargs.get("options") is not None:
+        recorder.trace.reads_requires_grad = recorder.trace.reads_grad_mode = True
+        operands = list(map(recorder.handle_of, items_in(args, StandIn)))
+        if recorder.grad_mode.tracks() and not (recorder.autograd or recorder.carries_gradient(operands)):
+            recorder.trace.lost_gradient = "its loss in chunks needed no gradient in the example"
+    return _seeing_requires_grad(recorder, function, args, kwargs)
+
+
+def _shape_as_tensor(input: torch.Tensor) -> Any:
+    return literals.make(torch.tensor, list(input.shape), dtype=torch.int64, device="cpu")
 
 
 def _foreach_add(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,7 +119,8 @@ SPECIAL_FUNCTIONS: dict[Any, Handler] = {
     **dict.fromkeys([torch.nn.functional.dropout, torch.dropout, torch.dropout_], _dropout),
     **dict.fromkeys([torch.nn.functional.ctc_loss, torch.ctc_loss], _ctc_loss),
     torch.nn.functional.one_hot: _one_hot,
-    torch.nn.functional.linear_cross_entropy: _seeing_requires_grad,
+    torch.nn.functional.linear_cross_entropy: _linear_cross_entropy,
+    SHAPE_AS_TENSOR: _replaced_by(_shape_as_tensor),
     **dict.fromkeys(FOREACH_ADD, _foreach_add),
     **dict.fromkeys([torch.matmul, torch.linalg.matmul], _matmul),
 }
