@@ -168,3 +168,41 @@ def test_a_loss_in_chunks_is_guarded_against_gradients_that_the_example_lacked()
         program(*args)
     with pytest.raises(RuntimeError, match="not implemented"):
         exported.module()(*args).backward()
+
+
+class Reverse(Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize("way", ["capture", "functionalize"])
+def test_a_capture_around_another_keeps_the_gradients_that_its_example_did_not_need(way):
+    example = (torch.ones(2),)
+    program = torchpure.capture(WAYS[way](lambda x: Reverse.apply(x) * x.detach(), example), example)
+    assert torch.autograd.grad(program(x := leaf()).sum(), x)[0].tolist() == [-0.5, -1]
+
+
+def test_a_capture_in_inference_mode_keeps_a_custom_backward_and_guards_its_own():
+    with torch.inference_mode():
+        custom = torchpure.capture(lambda x: Reverse.apply(x) + x * 3, (torch.ones(2),))
+        own = torchpure.capture(torch.func.grad(lambda x: x.sin().sum()), (torch.ones(2),))
+    assert torch.autograd.grad(custom(x := leaf()).sum(), x)[0].tolist() == [2, 2]
+    with pytest.raises(torchpure.GuardError, match="inference"):
+        own(leaf())
+
+
+@pytest.mark.parametrize("differentiate", [lambda y, _: y.backward(), torch.autograd.grad])
+def test_a_function_that_differentiates_is_guarded_against_one_leaf_for_two(differentiate):
+    program = torchpure.capture(lambda a, b: differentiate((a * b * b).sum(), a), (leaf(), leaf()))
+    with pytest.raises(torchpure.GuardError, match="since the function differentiates"):
+        program(x := leaf(), x)
+
+
+def test_a_backward_pass_is_guarded_against_an_argument_with_a_history():
+    with pytest.raises(torchpure.GuardError, match="is_leaf"):
+        torchpure.capture(lambda x: x.sum().backward(), (leaf(),))(leaf() * 2)

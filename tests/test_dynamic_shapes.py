@@ -258,3 +258,12 @@ def test_a_write_to_overlapping_arguments_of_many_dynamic_dimensions():
     pool = torch.randn(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
     report = torchpure.check(function, (pool, pool[..., 1:]), candidate=dynamic)
     assert report.ok, report
+
+
+def test_a_size_at_which_a_written_copy_would_be_a_view_is_guarded():
+    program = torchpure.capture(
+        lambda x: x[:, :2].reshape(-1).add_(1), (torch.ones(5, 6),), dynamic_shapes=[{1: Dim.AUTO}]
+    )
+    assert program(torch.zeros(5, 3)).sum() == 10
+    with pytest.raises(torchpure.GuardError, match="!= 2"):
+        program(torch.zeros(5, 2))

@@ -568,3 +568,13 @@ def test_no_gradient_is_dropped_for_an_input_that_had_none_in_the_example():
     result = torchpure.export(function, (torch.ones(2),)).module()(torch.ones(2, requires_grad=True))
     with pytest.raises(RuntimeError, match="not implemented"):
         result.sum().backward()
+
+
+def test_the_strides_that_let_contiguous_return_a_written_result_are_checked():
+    def function(x):
+        result = x * 2
+        result.contiguous().add_(1)
+        return result
+
+    with pytest.raises(AssertionError, match="Guard failed"):
+        torchpure.export(function, (torch.ones(2, 2),)).module()(torch.ones(2, 2).t())

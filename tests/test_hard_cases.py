@@ -25,6 +25,9 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "new leaf whose memory is written through .data of another argument": case(
+        POOL, ["[:, 1]", ""], "x1.detach().requires_grad_()", "x1.data.add_(1)"
+    ),
     **{
         f"comparison in place, {write}": case(HISTORY, ["", ".detach() * 2"], f"return {write}")
         for write in ("x0[0].gt_(0)", "x0.clone().eq_(1)", "x1.less_(x0[0])")
@@ -538,6 +541,9 @@ def test_hard_cases_match_eager_under_a_transform(name, transform):
 
 BRANCH = "if x0.sum() > -99: pass"
 LIVE_CASES = {
+    "dtype view at a bad offset, after a branch": case(
+        "ramp(n * m)", ["[1:-1]"], "if x0.sum() > -99: pass", "x0.detach().view(torch.int64)"
+    ),
     "storage taken after a branch": case(
         POOL, [""], "y = x0 * 2", BRANCH, "t = y[1].set_(y.untyped_storage(), 1, [2], [2])[:]", "y.add_(1)", "return t"
     ),
@@ -826,3 +832,13 @@ def test_export_rejects_a_piece_of_a_subclass_that_a_write_without_gradients_has
 def test_a_window_sees_a_write_through_another_argument_under_vmap():
     sample = case(POOL, ["[:, 1]", "[:, ::2]"], "x1.zero_()", "return x0.as_strided([2, 2], [1, 4], 2) * 1")
     assert run(sample, "vmap of functionalize") == SAME
+
+
+def test_a_hook_on_a_view_is_declined_when_that_is_reshaped_after_a_branch():
+    sample = case(HISTORY, ["[0]"], "hook(x0)", "if x0.sum() > -99: pass", "x0.squeeze_()")
+    assert run(sample, "functionalize") == Verdict("declined", "is a view with a hook")
+
+
+def test_an_argument_that_is_reshaped_to_its_own_layout_does_not_lose_a_new_flag():
+    verdict = run(case(POOL, ["[:, 1]"], "x0.transpose_(0, -1)", "x0.requires_grad_()"), "capture")
+    assert verdict == Verdict("declined", "makes an input require a gradient, which")

@@ -7,15 +7,18 @@ from typing import Any, Literal, Never
 
 import torch
 
+from torchpure._torch.higher_order import current_dispatch_mode
 from torchpure._torch.tensors import no_subclass_functions
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.boundary.example import Example
 from torchpure.boundary.signature import Signature
-from torchpure.boundary.state import StandsForFunction
+from torchpure.passes.pipeline import Passes
 from torchpure.runtime.execution import Compiler
 from torchpure.runtime.runners import Runners
 from torchpure.stages import Stages, record
 from torchpure.tracing.facades import has_own_class
+from torchpure.tracing.holders import StandsForFunction
+from torchpure.tracing.recorder import Recorder
 
 
 class Program(StandsForFunction):
@@ -23,6 +26,7 @@ class Program(StandsForFunction):
 
     def __init__(self, stages: Stages) -> None:
         self.stages, self.function = stages, stages.tracer.function
+        self._is_plain = stages.passes == Passes() and not stages.tracer.assume_branches
         self._has_own_classes = any(has_own_class(tensor) for tensor in stages.recording.parts)
         self._boundary = Boundary(stages.recording, stages.accesses)
         self._runners = Runners(stages, self._boundary)
@@ -39,6 +43,8 @@ class Program(StandsForFunction):
         return self.stages.signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_plain and type(current_dispatch_mode()) is Recorder:
+            return self.function(*args, **kwargs)  # The outer capture must see what a graph for this call leaves out.
         if self._has_own_classes:
             with no_subclass_functions():  # What their `__torch_function__` does is in the graph already.
                 return self._runners.run(self._boundary.enter(args, kwargs))
@@ -50,6 +56,7 @@ class Program(StandsForFunction):
         The graph for the example is compiled now, unless that needs a gradient. Others are when a call needs them.
         """
         compiled = copy.copy(self)
+        compiled._is_plain = False
         compiled._runners = runners = Runners(self.stages, self._boundary, compiler)
         entry = self._enter_example()
         if entry is not None and not runners.needs_gradients(entry):

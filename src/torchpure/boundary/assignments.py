@@ -1,19 +1,18 @@
 """Builds a call's result, and repeats the program's assignments to attributes, items and `.grad`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from torchpure.tracing.holders import MISSING, Holder
-from torchpure.tracing.recording import Recording, Update, snapshot_of_arguments
+from torchpure.tracing.recording import Recording, Update
 
 
 def build_result(
-    recording: Recording, updates: list[Update], values: Sequence[Any], leaves: Iterator[Any], known: list[Any]
+    recording: Recording, updates: list[Update], holders: list[Holder], leaves: Iterator[Any], known: list[Any]
 ) -> Any:
-    """`values` are the call's arguments, and `known` starts out as its input tensors."""
+    """`holders` are those of the call's arguments, and `known` starts out as its input tensors."""
     if not (updates or recording.returns_arguments or recording.gradients):
         return recording.result.build(leaves, known)
-    holders = snapshot_of_arguments(recording.arguments.names, values).holders
     known += [holder.owner for holder in reversed(holders)]
     result = recording.result.build(leaves, known)
     changes: dict[Holder, dict[Any, Any]] = {}

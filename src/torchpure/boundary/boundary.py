@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from torchpure.boundary.strides import Restriding, in_orders, other_orders, rest
 from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
 from torchpure.tracing.ancestry import DESCENDS, DESCENDS_REMEDY, descends
-from torchpure.tracing.recording import Recording
+from torchpure.tracing.holders import Holder
+from torchpure.tracing.recording import Recording, containers_in, snapshot_of_arguments
 from torchpure.tracing.structure import Leaf, mismatch, same_constant
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import is_differentiable
@@ -47,9 +49,11 @@ class Verdict:
 class Entry:
     """One call whose guards have passed."""
 
-    __slots__ = ("apart", "inputs", "parts", "restriding", "tensors", "values", "wanted")
+    __slots__ = ("apart", "containers", "inputs", "parts", "restriding", "tensors", "values", "wanted")
     values: Sequence[Any]
     """The arguments."""
+    containers: list[Holder]
+    """Those in the arguments, if the program assigns to one or returns it."""
     tensors: list[torch.Tensor]
     """One for each of the recording's inputs."""
     parts: list[torch.Tensor]
@@ -84,6 +88,13 @@ class Boundary:
         self._rebound = [position for position, handle in enumerate(handles) if handle in self.trace.rebound]
         self._has_places = bool(recording.identical or recording.needs_distinct or self.overlap.placed or self._rebound)
         self._follows_addresses = self._has_places or bool(self.overlap.written or self.overlap.relatives)
+        self._differentiated = list({*recording.gradients, *chain(*chain(*self.trace.differentiations))})
+        self._distinct = len({id(recording.inputs[position].tensor) for position in self._differentiated})
+        slots = [slot for given in recording.inputs for slot in given.slots] if recording.updates else []
+        used = [*(slot.holder for slot in slots), *(update.holder for update in recording.updates)]
+        self._state_objects = {id(holder.owner) for holder in used if isinstance(holder, Holder)}
+        changes_containers = bool(recording.updates or recording.returns_arguments)
+        self._uses_containers = changes_containers and bool(recording.container_count or recording.holder_count)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
@@ -123,6 +134,8 @@ class Boundary:
         for sources, targets in self.trace.differentiations:
             if descends(entry.tensors, sources, targets):
                 raise GuardError(f"{DESCENDS} {DESCENDS_REMEDY}")
+        if self._differentiated:
+            self._check_differentiated(entry.tensors)
         entry.wanted, entry.restriding, entry.apart = verdict.wanted, verdict.restriding, True
         if self._follows_addresses:
             if self._has_places:
@@ -132,9 +145,30 @@ class Boundary:
                 self.overlap.check_relatives(parts)
                 if not is_under_transform():
                     self.overlap.check_gradients(parts)
+        entry.containers = self._containers_in(values) if self._uses_containers else []
         entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
         return entry
+
+    def _check_differentiated(self, tensors: list[torch.Tensor]) -> None:
+        """One tensor in two places would get the sum of both gradients."""
+        if len({id(tensors[position]) for position in self._differentiated}) < self._distinct:
+            names = {id(tensors[position]): self.recording.inputs[position].name for position in self._differentiated}
+            for position in self._differentiated:
+                if (name := self.recording.inputs[position].name) != (other := names[id(tensors[position])]):
+                    raise mismatch(other, f"a tensor other than {name}, since the function differentiates", "the same")
+
+    def _containers_in(self, values: Sequence[Any]) -> list[Holder]:
+        """An assignment to a container shows under each of its names."""
+        recording, snapshot = self.recording, snapshot_of_arguments(self.arguments.names, values)
+        found = containers_in(snapshot)
+        same = len(found) == recording.container_count and recording.holder_count in (None, len(snapshot.holders))
+        if not (same and self._state_objects.isdisjoint(map(id, found))):
+            raise GuardError(
+                "Expected the arguments to share lists, dictionaries and objects as in the example, since the "
+                "function assigns to one or returns it. Capture again with such arguments."
+            )
+        return snapshot.holders
 
     def _parts_of(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         leaves: list[Any] = []
@@ -232,4 +266,4 @@ class Boundary:
             return self.recording.result.build(iter(results), entry.tensors)
         known = [] if known is None else known
         known += entry.tensors
-        return build_result(self.recording, self.recording.updates, entry.values, iter(results), known)
+        return build_result(self.recording, self.recording.updates, entry.containers, iter(results), known)

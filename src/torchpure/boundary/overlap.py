@@ -227,7 +227,8 @@ class OverlapGuard:
             if not tensors.base_of(parts[index]).requires_grad:
                 raise CaptureError(_FROZEN_BASE)
             has_hooks = bool(tensors.hooks_of(parts[index])[0])
-            if is_hooked_view(parts[index]) or (has_hooks and not can_take):
+            is_reshaped = bool(self.accesses[index].handle.storage.facts.reshaped)
+            if is_hooked_view(parts[index]) or (has_hooks and (is_reshaped or not can_take)):
                 raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
             if has_hooks and self.accesses[index].handle.storage.facts.signed_write:
                 raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")

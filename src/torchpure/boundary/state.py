@@ -11,17 +11,11 @@ import torch
 
 from torchpure.errors import GuardError
 from torchpure.tracing.facades import has_own_class
-from torchpure.tracing.holders import MISSING, AttributeHolder, OrderedHolder, ThreadHolder
+from torchpure.tracing.holders import MISSING, AttributeHolder, OrderedHolder, StandsForFunction, ThreadHolder
 from torchpure.tracing.recording import Input, Recording, rebinds_tensors
 from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.structure import ATOMS, same_constant
-from torchpure.tracing.subclasses import same_metadata
-
-
-class StandsForFunction:
-    """A program. Storing it where its own function can reach it changes nothing that the function does."""
-
-    function: Any
+from torchpure.tracing.subclasses import is_wrapper, same_metadata
 
 
 class State:
@@ -56,7 +50,9 @@ class State:
             changes = self.snapshot.changes()
             for change in changes:
                 _check(change, self.snapshot)
-            self.tensors = [_find(given) for given in self.inputs]
+            tensors = [_find(given) for given in self.inputs]
+            _check_ties(self.inputs, tensors)
+            self.tensors = tensors
             self.snapshot.accept(changes)
 
     def fetch(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -85,6 +81,14 @@ def _find(given: Input) -> torch.Tensor:
     return present
 
 
+def _check_ties(inputs: list[Input], tensors: list[torch.Tensor]) -> None:
+    """`parameters()` lists a tied weight once."""
+    names: dict[int, str] = {}
+    for given, tensor in zip(inputs, tensors):
+        if isinstance(tensor, torch.nn.Parameter) and (first := names.setdefault(id(tensor), given.name)) != given.name:
+            raise GuardError(f"{given.name}: expected another weight than {first}, but they are tied. Capture again.")
+
+
 def _check(change: Change, code: Snapshot) -> None:
     old, new, holder = change.old, change.value, change.holder
     if (
@@ -95,6 +99,8 @@ def _check(change: Change, code: Snapshot) -> None:
         raise GuardError(
             f"{change.name}: expected the attributes {vars(old)}, but got others. Capture again in this state."
         )
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not is_wrapper(type(old)):
+        _check_attributes(change, vars(old).keys() & (code.names | code.probed))
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
     if change.key is OrderedHolder.ORDER:
@@ -108,6 +114,14 @@ def _check(change: Change, code: Snapshot) -> None:
     if old is MISSING and change.key not in code.probed and _is_new_attribute(change):
         return  # The capture could not read an attribute that was not there.
     raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
+
+
+def _check_attributes(change: Change, names: set[str]) -> None:
+    """The program would go on finding them on the tensor that was replaced."""
+    for name in names:
+        old, new = vars(change.old)[name], vars(change.value).get(name, MISSING)
+        if old is not new and not (_is_immutable(old) and same_constant(old, new)):
+            raise GuardError(f"{change.name}.{name}: expected {_show(old)}, but got {_show(new)}. Capture again.")
 
 
 def _is_new_attribute(change: Change) -> bool:

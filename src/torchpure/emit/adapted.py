@@ -13,7 +13,7 @@ from torchpure.emit.flat_form import Flat, values_for
 from torchpure.emit.late_weights import follow_weights
 from torchpure.emit.wrapper_gradients import with_failing_gradients
 from torchpure.errors import GuardError
-from torchpure.tracing.recording import Recording
+from torchpure.tracing.recording import Recording, snapshot_of_arguments
 from torchpure.tracing.subclasses import is_ordinary
 
 _NONE = object()
@@ -60,7 +60,11 @@ class Adapter:
         known = keywords.tensors + [given.tensor for given in recording.inputs[len(keywords.tensors) :]]
         assigned = [update for update in recording.updates if isinstance(update.holder, int)]
         inputs, ordered = list(known), map(leaves.get, range(len(recording.leaves)))
-        result = build_result(recording, assigned, keywords.arguments, ordered, known)
+        uses_containers = assigned or recording.returns_arguments
+        holders = (
+            snapshot_of_arguments(recording.arguments.names, keywords.arguments).holders if uses_containers else []
+        )
+        result = build_result(recording, assigned, holders, ordered, known)
         if result is None:
             return _NONE if assigned else None
         return with_failing_gradients(result, inputs) if recording.trace.has_subclasses else result

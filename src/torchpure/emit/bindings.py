@@ -4,7 +4,6 @@
 each kind of call is tried once, on meta tensors, and a binding is used only if the dispatcher gets the same call.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -31,8 +30,7 @@ def fastest_callable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ca
         return _SIZE_METHODS[op]
     key = op, tuple(map(_kind, args)), *((name, _kind(item)) for name, item in kwargs.items())
     if key not in _chosen:
-        with undisturbed(), warnings.catch_warnings():
-            warnings.simplefilter("error")  # A binding that warns of deprecation is not the operator.
+        with undisturbed():
             _chosen[key] = _choose(op, map_variables(args, _example), map_variables(kwargs, _example))
     return _chosen[key]
 
@@ -53,11 +51,13 @@ def _example(variable: Value | Number) -> Any:
 
 
 def _choose(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    direct = fast_callable(op)
+    direct, facts = fast_callable(op), facts_of(op)
+    if facts.name == "range" or facts.positions.get("alpha", len(args)) < len(args):
+        return direct  # A binding would warn of a deprecated form.
     wanted = _first_dispatch(direct, args, kwargs)
     if wanted is None:
         return direct
-    candidates = python_bindings(facts_of(op).name)
+    candidates = python_bindings(facts.name)
     return next((binding for binding in candidates if _first_dispatch(binding, args, kwargs) == wanted), direct)
 
 

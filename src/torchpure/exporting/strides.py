@@ -27,6 +27,8 @@ def _sources_of_strides(recording: Recording) -> set[Storage]:
     """Walks backwards, from each result whose strides matter to the operands that it takes them from."""
     trace = recording.trace
     found = {handle.storage for handle in trace.stride_readers if handle.storage.facts.strides_asked}
+    noted = {handle.storage: handle.storage.facts for handle in trace.stride_readers}
+    found |= {storage for storage, facts in noted.items() if any(at <= facts.last_write for at in facts.contiguous_at)}
     used_later: dict[Storage, set[Handle]] = {}
 
     def note_uses(items: list[Handle]) -> None:
@@ -41,11 +43,7 @@ def _sources_of_strides(recording: Recording) -> set[Storage]:
             # Were this a copy, a later write would miss either it or its source.
             if source.storage.facts.last_write > position and source in used_later.get(source.storage, ()):
                 found.add(source.storage)
-        elif call.op is aten.clone.default and call.kwargs and (source := call.args[0]) in trace.stride_readers:
-            # Were this its source, a later write would reach both.
-            if call.result.storage.facts.written or source.storage.facts.last_write > position:
-                found.add(source.storage)
-        elif call.op is aten.as_strided.default:
+        elif call.op is aten.as_strided.default or trace.copy_shows(position):
             found.add(call.args[0].storage)
         elif isinstance(call.op, OpOverload):
             facts = facts_of(call.op)

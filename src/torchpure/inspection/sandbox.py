@@ -22,9 +22,9 @@ from torchpure.inspection.streams import Streams
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.holders import MISSING
 from torchpure.tracing.recording import rebinds_tensors, snapshot_of_arguments
-from torchpure.tracing.session import keeping_switches
 from torchpure.tracing.snapshot import Change, Slot, Snapshot
 from torchpure.tracing.structure import ATOMS
+from torchpure.tracing.switches import Switches
 
 
 class Given(NamedTuple):
@@ -89,7 +89,7 @@ class Sandbox:
                     if (copy := copies.of(tensor)) is not tensor:
                         for slot in slots:
                             self._place(slot, copy)
-            with keeping_switches():
+            with Switches(["set_default_dtype"]).kept():
                 yield copies
         finally:
             self._restore()

@@ -11,12 +11,15 @@ from torchpure.live.calls import call
 from torchpure.live.recorder import LiveRecorder
 from torchpure.live.results import make_real
 from torchpure.passes.pipeline import Passes
+from torchpure.tracing.recorder import Recorder
 
 
 def _is_pure_already(passes: Passes) -> bool:
-    """Whether the calls go straight to another `functionalize` that removes as much."""
+    """Whether the calls go straight to a capture, or to another `functionalize` that removes as much."""
     outer = current_dispatch_mode()
-    return isinstance(outer, LiveRecorder) and passes in (outer.passes, Passes()) and not is_under_transform()
+    if not isinstance(outer, Recorder) or is_under_transform():
+        return False
+    return not isinstance(outer, LiveRecorder) or passes in (outer.passes, Passes())
 
 
 def functionalize(fn: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:

@@ -79,7 +79,7 @@ def accesses_of(trace: Trace, read_at_end: Sequence[Handle]) -> list[Access]:
             accesses[storage].has_exposed_view = True
     if any(access.first_write >= 0 for access in accesses.values()):
         _find_reads(trace, accesses, read_at_end)
-        if not trace.spent and any(handle.family.requires_grad for handle in trace.inputs):
+        if not trace.spent and (trace.makes_leaves or any(handle.family.requires_grad for handle in trace.inputs)):
             for storage, access in accesses.items():
                 access.reaches_backward = storage.facts.written_unseen
         _merge(trace, list(accesses.values()))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchpure._torch import OpOverload, patches
+from torchpure._torch.autograd import without_dynamo
 from torchpure._torch.dispatch import forward_mode_is_active, no_autocast, transforms_are_active
 from torchpure.boundary.boundary import Boundary, Entry
 from torchpure.emit.python import Function, to_python
@@ -56,6 +57,7 @@ def differentiable(stages: Stages, graph: Graph, compiler: Compiler | str | None
     return run
 
 
+@without_dynamo
 def _split(outer: Stages, graph: Graph, example: Sequence[Any], compiler: Compiler | str) -> Function:
     """Records the graph again, with real autograd running."""
     if any(node.op is aten.mkldnn_rnn_layer.default for node in graph.nodes):

@@ -52,7 +52,11 @@ def view_handles(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, 
         return _strided(recorder, parent, shape, strides, offset)
     inference = recorder.trace.shapes.infer(facts, args, kwargs)
     call = recorder.add(facts.op, args, kwargs)
-    call.result = map_nest(inference.result, Result, lambda result: _child(call, parent, result))
+    try:
+        call.result = map_nest(inference.result, Result, lambda result: _child(call, parent, result))
+    except RuntimeError:
+        recorder.trace.nodes.pop()  # The program may catch the error and go on.
+        raise
     return call.result
 
 

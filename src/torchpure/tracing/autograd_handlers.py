@@ -185,6 +185,7 @@ def _backward(mode: Interceptor, function: Any, args: Any, kwargs: dict[str, Any
     recorder.need_autograd()
     if recorder.gap_in_history is not None:
         raise CaptureError(recorder.gap_in_history)
+    recorder.trace.reads_inference_mode |= recorder.grad_mode.ambient_inference  # There its results get no history.
     twin_gradients.attach_hooks(recorder.twins)
     if function is torch.autograd.grad and (earlier := _from_forward_pass(recorder, args[:2])):
         args, kwargs = [*earlier, *args[2:]], kwargs | {"retain_graph": True}  # It may be recorded again.

@@ -37,7 +37,7 @@ def apply(recorder: Recorder, function: Any, original: Callable[..., Any], args:
 
 def record(recorder: Recorder, function: Any, context: Any, given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     grad_mode = recorder.grad_mode
-    tracked, args = grad_mode.wanted and not torch.is_inference_mode_enabled(), recorder.swap(given)
+    tracked, args = grad_mode.wanted and not grad_mode.in_own_inference_mode(), recorder.swap(given)
     if recorder.autograd and any(
         a is not b and isinstance(a, torch.Tensor) and needed
         for a, b, needed in zip(given, args, context.needs_input_grad)

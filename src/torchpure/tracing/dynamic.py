@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.export import Dim
 
 from torchpure._torch import expressions
 from torchpure._torch.environment import GENERIC, Environment, bounds_of, kind_of_hint
-from torchpure._torch.symbols import Size, expression_of
+from torchpure._torch.symbols import Size, expression_of, guarded
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
@@ -19,6 +20,7 @@ from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Recording
 from torchpure.tracing.small_sizes import why_not_served
 from torchpure.tracing.subclasses import inner_sizes
+from torchpure.tracing.trace import Trace
 
 
 class Declared(NamedTuple):
@@ -153,11 +155,20 @@ class DynamicTracer(Tracer):
         tracer = replace(Tracer(**fields), declare_sizes=symbols.declare, shapes=lambda: symbols.shapes)
         recording = tracer.record()
         environment = symbols.environment
+        _keep_copies(recording.trace)
         for declared in (*symbols.sizes.values(), *symbols.integers.values()):
             if declared.required and expression_of(declared.size).is_number:
                 raise _pinned(environment, declared)
         _admit_small_sizes(tracer, recording, symbols)
         return recording
+
+
+def _keep_copies(trace: Trace) -> None:
+    """At a size that closes a gap between rows, `reshape` would return a view."""
+    for position in filter(trace.copy_shows, range(len(trace.nodes))):
+        layout = trace.nodes[position].args[0].layout
+        for outer, inner in pairwise(layout.long_dims):
+            guarded(layout.strides[outer] != layout.strides[inner] * layout.shape[inner])
 
 
 def _check_small_examples(symbols: Symbols) -> None:

@@ -111,7 +111,9 @@ def _has_other_windows(recorder: Recorder, tensor: torch.Tensor) -> bool:
     real = recorder.twins.originals[id(tensor)]
     with no_function_modes():
         is_base = any(part is not real and recorder.twins.base_of(part) is real for part in recorder.twins.real_parts)
-    return is_base or (handle.layout is not first.layout and not recorder.live)
+    return is_base or (
+        (handle.layout is not first.layout or handle in handle.storage.facts.reshaped) and not recorder.live
+    )
 
 
 def detach_in_place(recorder: Recorder, tensor: torch.Tensor) -> None:

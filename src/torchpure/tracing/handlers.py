@@ -39,6 +39,8 @@ def _read_strides(mode: Interceptor, function: Any, args: Any, kwargs: dict[str,
     recorder.trace.stride_readers.add(handle)
     if function in (Tensor.stride, Tensor.is_contiguous) and function.__name__ in recorder.names:
         handle.storage.noting().strides_asked = True
+    elif function is Tensor.contiguous and handle.layout.contiguous:
+        handle.storage.noting().contiguous_at.append(len(recorder.trace.nodes))
     return function(*args, **kwargs)
 
 

@@ -25,6 +25,12 @@ LARGEST_ARRAY = 1 << 16
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.distributed.", "torch.export.", "torchpure.", "sympy.", "_pytest.")
 
 
+class StandsForFunction:
+    """A program. Its state is its function's, and it may take that function's place."""
+
+    function: Any
+
+
 class Holder:
     """A dictionary, with a copy of what it held when it was found."""
 
@@ -217,6 +223,23 @@ def container_holder(value: Any, parent: Holder | None, key: Any) -> Holder | No
     if isinstance(value, set):
         return SetHolder(value, value, parent, key)
     return MappingHolder(value, value, parent, key) if isinstance(value, FROZEN_MAPPINGS) else None
+
+
+class VariableHolder(AttributeHolder):
+    """The value of a `ContextVar`."""
+
+    __slots__ = ()
+
+    def get(self, key: Any) -> Any:
+        try:
+            return self.target.get()
+        except LookupError:
+            return MISSING
+
+    def write(self, changes: dict[Any, Any]) -> None:
+        for value in changes.values():
+            if value is not MISSING:  # Only the token of its first assignment could empty it again.
+                self.target.set(value)
 
 
 class ArrayContents(bytes):

@@ -18,7 +18,7 @@ from torchpure.tracing.grad_mode import NeedsAutograd
 from torchpure.tracing.lazy_state import LazyState
 from torchpure.tracing.recorder import Recorder
 from torchpure.tracing.recording import Input, Recording, Run
-from torchpure.tracing.session import keeping_switches, session
+from torchpure.tracing.session import session
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Tracer:
                 self.arguments,
                 self.declare_sizes(recorder, leaves) if self.declare_sizes else leaves,
             )
-            with run.leaving_no_change(), keeping_switches(), session(recorder):
+            with run.leaving_no_change(), run.switches.kept(), session(recorder):
                 run.call()
                 lazy = LazyState(run) if run.state_changes else None
                 if self.afterwards is not None and lazy is None:

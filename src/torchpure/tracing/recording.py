@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torchpure._torch import tensors
 from torchpure._torch.dispatch import no_function_modes
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
-from torchpure.tracing import aftermath, switches
+from torchpure.tracing import aftermath
 from torchpure.tracing.arguments import Arguments
 from torchpure.tracing.facades import has_own_class, with_own_class
 from torchpure.tracing.holders import MISSING, Holder
@@ -25,6 +26,7 @@ from torchpure.tracing.spending import keep_other_histories
 from torchpure.tracing.standin import StandIn
 from torchpure.tracing.structure import Constant, Flattener, Known, Root, Structure
 from torchpure.tracing.subclasses import take_apart
+from torchpure.tracing.switches import Switches
 from torchpure.tracing.trace import Handle, Trace
 from torchpure.tracing.twins import Lifted
 
@@ -72,6 +74,10 @@ class Recording:
     leaf_names: list[str] = field(default_factory=list)
     result_count: int = 0
     returns_arguments: bool = False
+    container_count: int = 0
+    """How many distinct lists, dictionaries and objects the arguments hold."""
+    holder_count: int | None = None
+    """With their tensors, if the program assigns to an attribute of one."""
     identical: list[tuple[int, int]] = field(default_factory=list)
     """Inputs of the trace that were one object, which the program may have noticed."""
     needs_distinct: bool = False
@@ -87,7 +93,18 @@ class Recording:
 
 
 def snapshot_of_arguments(names: Sequence[str], values: Sequence[Any]) -> Snapshot:
-    return Snapshot(zip(names, values), code=False)
+    """Containers come first, so that their positions do not depend on which tensors a call passes twice."""
+    snapshot = Snapshot(zip(names, values), code=False)
+    snapshot.holders.sort(key=_is_on_tensor)
+    return snapshot
+
+
+def _is_on_tensor(holder: Holder) -> bool:
+    return isinstance(holder.owner, torch.Tensor) or (holder.parent is not None and _is_on_tensor(holder.parent))
+
+
+def containers_in(arguments: Snapshot) -> list[Any]:
+    return [holder.owner for holder in arguments.holders if not _is_on_tensor(holder)]
 
 
 class Run:
@@ -99,7 +116,10 @@ class Run:
         self.given = snapshot_of_arguments(arguments.names, self.values)
         own = {id(holder.owner) for holder in self.given.holders}
         self.state = Snapshot([("", function), *arguments.opaque], skip=own)
-        self.recording = Recording(recorder.trace, arguments, self.state)
+        self.recording = Recording(
+            recorder.trace, arguments, self.state, container_count=len(containers_in(self.given))
+        )
+        self.switches = Switches(self.state.names)
         self.state_changes: list[Change] = []
         """What the program did to Python state, other than rebinding tensors."""
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
@@ -144,12 +164,14 @@ class Run:
         twins.expect_state((slot.name, slot.get()) for slot in self.state.subclasses)
         self.recorder.trace.numbers += [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor)]
         grad_enabled, seed = torch.is_grad_enabled(), torch.default_generator.initial_seed()
-        (args, kwargs), settings = arguments.split(self.values), switches.now()
+        args, kwargs = arguments.split(self.values)
         result = self.function(*args, **kwargs)
         if torch.is_grad_enabled() != grad_enabled:
             raise self.decline("The program leaves gradients switched on or off.", "Use `with torch.no_grad():`.")
-        for switch in switches.changed_since(settings):
-            raise self.decline(f"The program leaves {switch.name} changed, and a graph cannot.", "Set that outside.")
+        for switch in self.switches.changed():
+            raise self.decline(
+                f"The program leaves the setting `{switch.name}` changed, and a graph cannot.", "Set that outside."
+            )
         aftermath.check_seed(self, seed)
         for stream in self.state.advanced():
             raise self.decline(stream.cause.format(stream.name()), stream.remedy)
@@ -168,6 +190,7 @@ class Run:
         recording.result_count = len(flatten.leaves)
         positions = {id(holder): index for index, holder in enumerate(self.given.holders)}
         for change in self.given.changes():
+            recording.holder_count = len(positions) if _is_on_tensor(change.holder) else recording.holder_count
             structure = None if change.value is MISSING else flatten(change.value, change.name)
             recording.updates.append(Update(positions[id(change.holder)], change.key, structure, change.name))
         for change in aftermath.lasting_changes(self.state):
@@ -234,6 +257,8 @@ class Run:
             if gradient is not None and not lifted.gradient_was_used:
                 raise self.decline("A weight is first met during `backward()`.", "Use it in the forward pass too.")
             if lifted.gradient_was_used and lifted.tensor.is_leaf:
+                if id(lifted.tensor) in self.recorder.argument_ids:
+                    self.recorder.questions[position, "is_leaf"] = attrgetter("is_leaf")
                 unchanged = twins.originals.get(id(gradient)) is lifted.gradient if gradient is not None else False
                 same = (unchanged and lifted.gradient is not None) or (gradient is None and lifted.gradient is None)
                 self.recording.gradients[position] = None if same else flatten(gradient, f"gradient_{position}")

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from torchpure._torch import patches
 from torchpure._torch.autograd import without_saved_tensor_hooks
 from torchpure._torch.dispatch import Surroundings, below_autograd, users_function_modes
 from torchpure._torch.symbols import is_data_dependent_branch
-from torchpure.tracing import switches
 from torchpure.tracing.callstack import origin_of_error
 from torchpure.tracing.interception import Interceptor
 from torchpure.tracing.recorder import Recorder
@@ -44,16 +42,3 @@ def session(recorder: Recorder) -> Iterator[None]:
                 raise
             cause = f"Python needs to know {error.cond}, which depends on a tensor's values."  # type: ignore[attr-defined]
             raise recorder.refusal(cause, BRANCH_REMEDIES, origin_of_error(error.__traceback__)) from None
-
-
-@contextmanager
-def keeping_switches() -> Iterator[None]:
-    """Undoes what a program did to PyTorch's settings, if it failed halfway or was declined for that."""
-    before = switches.now()
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield
-    finally:
-        for switch in switches.changed_since(before):
-            if before[switch] is not None:
-                switch.set(before[switch])

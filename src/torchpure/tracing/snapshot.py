@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import chain
 from operator import is_
 from queue import Queue
@@ -25,7 +26,9 @@ from torchpure.tracing.holders import (
     OrderedHolder,
     SequenceHolder,
     SetHolder,
+    StandsForFunction,
     ThreadHolder,
+    VariableHolder,
     array_holder,
     container_holder,
     keeps_user_state,
@@ -163,6 +166,8 @@ class Snapshot:
     def _visit_machinery(self, value: Any, parent: Holder, key: Any) -> None:
         if isinstance(value, types.ModuleType):
             self._modules.append((value, parent.name(key)))
+        elif isinstance(value, ContextVar):
+            self._add(VariableHolder(value, ("",), parent, key))
         elif isinstance(value, Queue):
             self.queues[id(value)] = Slot(parent, key, ())
         else:
@@ -222,6 +227,8 @@ class Snapshot:
             self._visit(value.__func__, parent, key, ())
         elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
             self._visit(value.__self__, parent, key, ())
+        elif isinstance(value, StandsForFunction):
+            self._visit(value.function, parent, key, ())
         elif isinstance(value, functools.partial):
             self._add(AttributeHolder(value, ("func", "args", "keywords"), parent, key))
         elif isinstance(value, types.FunctionType):

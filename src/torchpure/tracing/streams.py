@@ -9,7 +9,6 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -39,8 +38,6 @@ def stream_of(value: Any, name: Callable[[], str]) -> Stream | None:
         return _numpy_stream(name, owner)
     if isinstance(value, SimpleQueue):
         return Stream(name, value.qsize, lambda: None, *MOVES_DATA)
-    if isinstance(value, ContextVar):
-        return Stream(name, lambda: id(value.get(None)), lambda: None, *MOVES_DATA)
     if isinstance(value, io.IOBase):
         return _file_stream(name, value)
     if isinstance(value, Iterator):

@@ -102,6 +102,8 @@ class StorageFacts:
     offset_matters: bool = False
     strides_asked: bool = False
     """Whether the user's own code has asked for a handle's strides."""
+    contiguous_at: list[int] = field(default_factory=list)
+    """The positions at which `contiguous` has returned its operand."""
     forbids_leaf: bool = False
     """Whether metadata changes in a way that autograd forbids for a leaf that requires a gradient."""
     batched: Window | None = None
@@ -227,6 +229,13 @@ class Trace(Graph):
     """Whether the program ran `backward()` itself, which frees the history of its results."""
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+    def copy_shows(self, position: int) -> bool:
+        """Whether that call copies for its source's strides, and a later write would tell the copy from a view."""
+        call = self.nodes[position]
+        if not (call.op is torch.ops.aten.clone.default and call.kwargs and call.args[0] in self.stride_readers):
+            return False
+        return bool(call.result.storage.facts.written) or call.args[0].storage.facts.last_write > position
 
 
 def autograd_sees(facts: Facts, written: Sequence[Handle]) -> bool:
