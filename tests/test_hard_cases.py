@@ -25,6 +25,16 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "copy of a window on an argument that is then written": case(
+        POOL, ["[1]"], "y = torch.empty(2).copy_(x0.as_strided([2], [1], 2))", "x0.add_(1)", "return y"
+    ),
+    "copy of a window on overlapping windows that are then written": case(
+        POOL,
+        [".view(-1).unfold(0, 3, 2)"],
+        "y = torch.empty(1).copy_(x0.as_strided([1], [3], 1))",
+        "x0.fill_(9)",
+        "return y",
+    ),
     "new leaf whose memory is written through .data of another argument": case(
         POOL, ["[:, 1]", ""], "x1.detach().requires_grad_()", "x1.data.add_(1)"
     ),
@@ -767,6 +777,11 @@ def test_a_write_to_the_base_of_an_argument_that_has_become_a_leaf_is_declined()
 def test_a_write_to_an_older_view_of_an_argument_that_has_become_a_leaf_is_declined(write, subject):
     sample = case(POOL, ["[1:]"], "t = x0[1]", "x0.requires_grad_()", write)
     assert run(sample, subject) == Verdict("declined", "still holds a view that it took before")
+
+
+def test_a_history_for_an_argument_whose_flag_was_cleared_is_not_lost():
+    sample = case(POOL, ["[0]", "[1].clone()" + LEAF], "x0.requires_grad_(False)", "x0.sub_(x1)")
+    assert run(sample, "strideless") == Verdict("declined", "with requires_grad=False")
 
 
 def test_a_write_to_a_piece_fails_in_a_call_with_more_gradients_than_the_example():

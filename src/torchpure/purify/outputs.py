@@ -50,6 +50,7 @@ class Outputs:
     def for_storage(self, value: Value, storage: Storage) -> Value:
         """A forwarded value still views the memory that it was copied from."""
         root = value.base or value
+        root = root.base or root  # An export reads the memory around an input through that input.
         if root in self.inputs:
             own = self.lowering.values.get(storage.origin) is root and storage.space is not None
             shared = not own or bool(storage.facts.written) or root in self.overwritten

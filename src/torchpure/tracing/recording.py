@@ -285,6 +285,10 @@ class Run:
             detached = first.family.requires_grad and not (last.family.requires_grad or moved(first, last))
             if last.family.frozen is not None or detached:
                 raise self.decline(f"The program leaves `{name}` with requires_grad=False.", "Do that outside.")
+            if last.family is not first.family and not (moved(first, last) or last.family.leaf):
+                if last.family.requires_grad or part.requires_grad:
+                    cause = f"The program gives `{name}` a history, after marking it with requires_grad=False."
+                    raise self.decline(cause, "Leave that call out.")
             if moved(first, last):
                 self.recording.trace.rebound[first] = last
 
