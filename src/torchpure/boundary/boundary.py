@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from torchpure._torch.dispatch import has_no_tracers, is_under_transform, settings_checker
 from torchpure._torch.tensors import has_own_functions
 from torchpure.boundary.assignments import build_result
+from torchpure.boundary.identities import IdentityGuard
 from torchpure.boundary.layouts import LayoutGuard, Likeness, likeness_of
 from torchpure.boundary.overlap import OverlapGuard, Reaches
 from torchpure.boundary.settings import SettingsGuard
@@ -19,9 +19,8 @@ from torchpure.boundary.state import State
 from torchpure.boundary.strides import Restriding, in_orders, other_orders, restriding_for
 from torchpure.errors import GuardError
 from torchpure.purify.sharing import Access
-from torchpure.tracing.ancestry import DESCENDS, DESCENDS_REMEDY, descends
 from torchpure.tracing.holders import Holder
-from torchpure.tracing.recording import Recording, containers_in, snapshot_of_arguments
+from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import Leaf, mismatch, same_constant
 from torchpure.tracing.subclasses import is_wrapper
 from torchpure.tracing.trace import is_differentiable
@@ -85,16 +84,9 @@ class Boundary:
         self.verdicts: tuple[Verdict, ...] = ()
         self.lock = threading.RLock()
         self._gatherers = list(enumerate(structure.gather for structure in self.arguments.structures))
-        self._rebound = [position for position, handle in enumerate(handles) if handle in self.trace.rebound]
-        self._has_places = bool(recording.identical or recording.needs_distinct or self.overlap.placed or self._rebound)
+        self.identities = IdentityGuard(recording, self.names, count)
+        self._has_places = self.identities.watches_parts or bool(self.overlap.placed)
         self._follows_addresses = self._has_places or bool(self.overlap.written or self.overlap.relatives)
-        self._differentiated = list({*recording.gradients, *chain(*chain(*self.trace.differentiations))})
-        self._distinct = len({id(recording.inputs[position].tensor) for position in self._differentiated})
-        slots = [slot for given in recording.inputs for slot in given.slots] if recording.updates else []
-        used = [*(slot.holder for slot in slots), *(update.holder for update in recording.updates)]
-        self._state_objects = {id(holder.owner) for holder in used if isinstance(holder, Holder)}
-        changes_containers = bool(recording.updates or recording.returns_arguments)
-        self._uses_containers = changes_containers and bool(recording.container_count or recording.holder_count)
         self._only_returns = not (recording.updates or recording.returns_arguments or recording.gradients)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
@@ -131,11 +123,8 @@ class Boundary:
             if entry.tensors[position] is not tensor:
                 expected = "the example's tensor, since a hook or a context keeps it without `save_for_backward`"
                 raise mismatch(self.recording.inputs[position].name, expected, "another")
-        for sources, targets in self.trace.differentiations:
-            if descends(entry.tensors, sources, targets):
-                raise GuardError(f"{DESCENDS} {DESCENDS_REMEDY}")
-        if self._differentiated:
-            self._check_differentiated(entry.tensors)
+        if self.identities.differentiated:
+            self.identities.check_differentiated(entry.tensors)
         entry.wanted, entry.restriding, entry.apart = verdict.wanted, verdict.restriding, True
         if self._follows_addresses:
             if self._has_places:
@@ -145,30 +134,10 @@ class Boundary:
                 self.overlap.check_relatives(parts)
                 if not is_under_transform():
                     self.overlap.check_gradients(parts)
-        entry.containers = self._containers_in(values) if self._uses_containers else []
+        entry.containers = self.identities.containers_in(values) if self.identities.uses_containers else []
         entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
         return entry
-
-    def _check_differentiated(self, tensors: list[torch.Tensor]) -> None:
-        """One tensor in two places would get the sum of both gradients."""
-        if len({id(tensors[position]) for position in self._differentiated}) < self._distinct:
-            names = {id(tensors[position]): self.recording.inputs[position].name for position in self._differentiated}
-            for position in self._differentiated:
-                if (name := self.recording.inputs[position].name) != (other := names[id(tensors[position])]):
-                    raise mismatch(other, f"a tensor other than {name}, since the function differentiates", "the same")
-
-    def _containers_in(self, values: Sequence[Any]) -> list[Holder]:
-        """An assignment to a container shows under each of its names."""
-        recording, snapshot = self.recording, snapshot_of_arguments(self.arguments.names, values)
-        found = containers_in(snapshot)
-        same = len(found) == recording.container_count and recording.holder_count in (None, len(snapshot.holders))
-        if not (same and self._state_objects.isdisjoint(map(id, found))):
-            raise GuardError(
-                "Expected the arguments to share lists, dictionaries and objects as in the example, since the "
-                "function assigns to one or returns it. Capture again with such arguments."
-            )
-        return snapshot.holders
 
     def _parts_of(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         leaves: list[Any] = []
@@ -240,23 +209,9 @@ class Boundary:
 
     def _check_places(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the graph's inputs of the kind "memory"."""
-        for first, second in self.recording.identical:
-            if parts[first] is not parts[second]:
-                raise mismatch(self.names[second], f"the same tensor as {self.names[first]}", "another")
-        for position in self._rebound:
-            self._check_passed_once(parts, position, "whose metadata the program changes")
-        if self.recording.needs_distinct and len(set(map(id, parts))) < len(parts):
-            for position in range(self.count):
-                self._check_passed_once(parts, position, "since the function compares identities")
+        self.identities.check_parts(parts)
         self.overlap.check_places(parts)
         return self.overlap.surroundings(parts)
-
-    def _check_passed_once(self, parts: list[torch.Tensor], position: int, reason: str) -> None:
-        same = [index for index, part in enumerate(parts) if part is parts[position]]
-        firsts = {second: first for first, second in self.recording.identical}
-        others = (index for index in same if firsts.get(index, index) != firsts.get(position, position))
-        if (other := next(others, None)) is not None:
-            raise mismatch(self.names[other], f"a tensor other than {self.names[position]}, {reason}", "the same")
 
     def leave(self, entry: Entry, results: Sequence[Any], known: list[Any] | None = None) -> Any:
         """Builds the result, and makes the program's assignments."""
