@@ -209,6 +209,7 @@ def test_a_piece_of_a_subclass_is_declined_after_a_write_through_another_argumen
     "sample",
     [
         case(f"{COMPLEX}.requires_grad_() * 1", [".real"], "t = x0[0].as_strided([5], [2])", "x0.neg_()", "return t"),
+        case(f"{COMPLEX}.requires_grad_() * 1", [".real"], "t = x0.as_strided([3], [3])", "hook(x0)", "t.copy_(2)"),
         case(POOL, [".view(-1).unfold(0, 3, 2)" + LEAF, ""], "t = torch._neg_view(x0)", "x1.add_(1)", "return t * 2"),
     ],
 )

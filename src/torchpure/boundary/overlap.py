@@ -54,9 +54,11 @@ def _is_replayed(tensor: torch.Tensor) -> bool:
     return (base.dtype, base.is_conj(), base.is_neg()) != (tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 
-def _has_inner_window_outside(given: Handle) -> bool:
-    """Whether `as_strided` reaches outside some view of this input."""
+def _has_doubtful_window(given: Handle, has_hooks: bool) -> bool:
+    """Whether `as_strided` meets a hook, or reaches outside some view of this input."""
     windows = given.storage.facts.windows
+    if windows and (has_hooks or given.storage.facts.hooked):
+        return True
     return any(w.parent not in (None, given) and not holds(w.parent.window, w.window, surely) for w in windows)
 
 
@@ -232,7 +234,7 @@ class OverlapGuard:
                 raise CaptureError(f"{HOOKED_VIEW} {HOOKED_VIEW_REMEDY}")
             if has_hooks and self.accesses[index].handle.storage.facts.signed_write:
                 raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")
-            if _is_replayed(parts[index]) and _has_inner_window_outside(self.accesses[index].handle):
+            if _is_replayed(parts[index]) and _has_doubtful_window(self.accesses[index].handle, has_hooks):
                 raise CaptureError(f"{SIGNED_WRITE} {SIGNED_WRITE_REMEDY}")
         return views if can_take else ()
 
