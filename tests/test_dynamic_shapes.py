@@ -267,3 +267,13 @@ def test_a_size_at_which_a_written_copy_would_be_a_view_is_guarded():
     assert program(torch.zeros(5, 3)).sum() == 10
     with pytest.raises(torchpure.GuardError, match="!= 2"):
         program(torch.zeros(5, 2))
+
+
+@pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.flatten])
+def test_sizes_at_which_a_written_copy_stays_a_copy_are_served(copy):
+    def function(x):
+        return copy(x[:, :4, ::2].mT).relu_()
+
+    shapes = [{1: Dim("height", min=4), 2: Dim("width", min=4)}]
+    program, x = torchpure.capture(function, (torch.ones(2, 6, 6),), dynamic_shapes=shapes), torch.randn(2, 4, 7)
+    torch.testing.assert_close(program(x), function(x))

@@ -578,3 +578,9 @@ def test_the_strides_that_let_contiguous_return_a_written_result_are_checked():
 
     with pytest.raises(AssertionError, match="Guard failed"):
         torchpure.export(function, (torch.ones(2, 2),)).module()(torch.ones(2, 2).t())
+
+
+def test_a_draw_from_a_contiguous_example_takes_a_slice():
+    module, x = torchpure.export(torch.nn.Dropout(), (torch.ones(3, 4),)).module(), torch.rand(3, 5, 4)[:, -1]
+    report = torchpure.check(torch.nn.functional.dropout, (x,), candidate=module)
+    assert report.ok, report

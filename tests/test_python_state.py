@@ -206,3 +206,23 @@ def test_an_assignment_finds_its_container_in_a_call_that_passes_a_tensor_twice(
     program = torchpure.capture(function, (torch.ones(1), torch.ones(1), {"sum": torch.zeros(1)}))
     program(x := torch.ones(1), x, results := {"sum": torch.zeros(1)})
     assert results["sum"].item() == 2
+
+
+def test_containers_that_are_only_read_may_be_shared():
+    def function(mean, deviation, batch):
+        batch["x"] = (batch["x"] - mean[0]) / deviation[0]
+        return batch
+
+    program = torchpure.capture(function, ([0.5], [0.5], {"x": torch.ones(1)}))
+    assert program(half := [0.5], half, batch := {"x": torch.full((1,), 2.0)}) is batch
+    assert batch["x"].item() == 3
+
+
+def test_changes_that_a_forward_pass_cannot_notice_are_served():
+    class Model(nn.Sequential):
+        best_loss = None
+
+    model, x = Model(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2)
+    program = torchpure.capture(model, (x,))
+    model.best_loss, model[1].weight = 0.3, model[0].weight
+    assert_close(program(x), model(x))

@@ -51,7 +51,7 @@ class Entry:
     __slots__ = ("apart", "containers", "inputs", "parts", "restriding", "tensors", "values", "wanted")
     values: Sequence[Any]
     """The arguments."""
-    containers: list[Holder]
+    containers: dict[int, Holder]
     """Those in the arguments, if the program assigns to one or returns it."""
     tensors: list[torch.Tensor]
     """One for each of the recording's inputs."""
@@ -134,7 +134,7 @@ class Boundary:
                 self.overlap.check_relatives(parts)
                 if not is_under_transform():
                     self.overlap.check_gradients(parts)
-        entry.containers = self.identities.containers_in(values) if self.identities.uses_containers else []
+        entry.containers = self.identities.containers_in(values) if self.recording.containers else {}
         entry.parts = parts = parts if verdict.restriding is None else verdict.restriding.for_graph(parts)
         entry.inputs = parts + numbers if numbers else parts
         return entry

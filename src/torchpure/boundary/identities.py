@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from torchpure.boundary.assignments import OTHER_SHARING, containers_in
 from torchpure.errors import GuardError
 from torchpure.tracing.ancestry import DESCENDS, DESCENDS_REMEDY, descends
 from torchpure.tracing.holders import Holder
-from torchpure.tracing.recording import Recording, containers_in, snapshot_of_arguments
+from torchpure.tracing.recording import Recording
 from torchpure.tracing.structure import mismatch
 
 
@@ -22,9 +23,7 @@ class IdentityGuard:
         self.watches_parts = bool(recording.identical or recording.needs_distinct or self.rebound)
         self.differentiated = list({*recording.gradients, *chain(*chain(*trace.differentiations))})
         self._distinct = len({id(recording.inputs[position].tensor) for position in self.differentiated})
-        has_containers = bool(recording.container_count or recording.holder_count)
-        self.uses_containers = has_containers and bool(recording.updates or recording.returns_arguments)
-        slots = [slot for given in recording.inputs for slot in given.slots] if self.uses_containers else []
+        slots = [slot for given in recording.inputs for slot in given.slots] if recording.containers else []
         used = [*(slot.holder for slot in slots), *(update.holder for update in recording.updates)]
         self._state_objects = {id(holder.owner) for holder in used if isinstance(holder, Holder)}
 
@@ -54,15 +53,9 @@ class IdentityGuard:
             names = ", ".join(self.recording.inputs[position].name for position in self.differentiated[:5])
             raise mismatch(names, "distinct tensors, since the function differentiates", "one of them twice")
 
-    def containers_in(self, values: Sequence[Any]) -> list[Holder]:
-        """An assignment to a container shows under each of its names."""
-        recording = self.recording
-        snapshot = snapshot_of_arguments(recording.arguments.names, values)
-        found = containers_in(snapshot)
-        same = len(found) == recording.container_count and recording.holder_count in (None, len(snapshot.holders))
-        if not (same and self._state_objects.isdisjoint(map(id, found))):
-            raise GuardError(
-                "Expected the arguments to share lists, dictionaries and objects as in the example, since the "
-                "function assigns to one or returns it. Capture again with such arguments."
-            )
-        return snapshot.holders
+    def containers_in(self, values: Sequence[Any]) -> dict[int, Holder]:
+        """An assignment to one must not reach the state either."""
+        found = containers_in(self.recording, values)
+        if any(id(holder.owner) in self._state_objects for holder in found.values()):
+            raise GuardError(OTHER_SHARING)
+        return found

@@ -17,6 +17,8 @@ from torchpure.tracing.snapshot import Change, Snapshot
 from torchpure.tracing.structure import ATOMS, same_constant
 from torchpure.tracing.subclasses import is_wrapper, same_metadata
 
+_LISTINGS = ("parameters", "named_parameters")
+
 
 class State:
     def __init__(self, recording: Recording) -> None:
@@ -51,7 +53,8 @@ class State:
             for change in changes:
                 _check(change, self.snapshot)
             tensors = [_find(given) for given in self.inputs]
-            _check_ties(self.inputs, tensors)
+            if self.snapshot.compares_identities or not self.snapshot.names.isdisjoint(_LISTINGS):
+                _check_ties(self.inputs, tensors)
             self.tensors = tensors
             self.snapshot.accept(changes)
 
@@ -100,7 +103,7 @@ def _check(change: Change, code: Snapshot) -> None:
             f"{change.name}: expected the attributes {vars(old)}, but got others. Capture again in this state."
         )
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not is_wrapper(type(old)):
-        _check_attributes(change, vars(old).keys() & (code.names | code.probed))
+        _check_attributes(change, vars(old).keys() & (code.names & vars(new).keys() | code.probed))
     if rebinds_tensors(old, new) or (_is_immutable(old) and same_constant(old, new)):
         return
     if change.key is OrderedHolder.ORDER:
@@ -111,7 +114,7 @@ def _check(change: Change, code: Snapshot) -> None:
         return  # Each thread has others.
     if holder.is_derived(change.key) or (isinstance(new, StandsForFunction) and new.function == code.roots.get("")):
         return
-    if old is MISSING and change.key not in code.probed and _is_new_attribute(change):
+    if old is MISSING and change.key not in code.probed and _is_new_attribute(change, code):
         return  # The capture could not read an attribute that was not there.
     raise GuardError(f"{change.name}: expected {_show(old)}, but got {_show(new)}. Capture again in this state.")
 
@@ -124,15 +127,16 @@ def _check_attributes(change: Change, names: set[str]) -> None:
             raise GuardError(f"{change.name}.{name}: expected {_show(old)}, but got {_show(new)}. Capture again.")
 
 
-def _is_new_attribute(change: Change) -> bool:
-    """False if it hides one of a class, or might hide a built-in function."""
+def _is_new_attribute(change: Change, code: Snapshot) -> bool:
+    """False if it hides one of a class that may have been used, or might hide a built-in function."""
     holder = change.holder
     if isinstance(holder, AttributeHolder | ThreadHolder):
         return not callable(change.value)
     if holder.owner is holder.target:
         return False
     hidden = inspect.getattr_static(type(holder.owner), str(change.key), MISSING)
-    return hidden is MISSING or isinstance(hidden, cached_property)
+    may_be_used = callable(change.value) or change.key in code.names
+    return hidden is MISSING or isinstance(hidden, cached_property) or not may_be_used
 
 
 def _is_immutable(value: Any) -> bool:

@@ -8,12 +8,12 @@ from torch.export import ExportedProgram
 
 from torchpure._torch import pytree
 from torchpure._torch.export import after_hooks
-from torchpure.boundary.assignments import build_result
+from torchpure.boundary.assignments import build_result, containers_in
 from torchpure.emit.flat_form import Flat, values_for
 from torchpure.emit.late_weights import follow_weights
 from torchpure.emit.wrapper_gradients import with_failing_gradients
 from torchpure.errors import GuardError
-from torchpure.tracing.recording import Recording, snapshot_of_arguments
+from torchpure.tracing.recording import Recording
 from torchpure.tracing.subclasses import is_ordinary
 
 _NONE = object()
@@ -60,11 +60,7 @@ class Adapter:
         known = keywords.tensors + [given.tensor for given in recording.inputs[len(keywords.tensors) :]]
         assigned = [update for update in recording.updates if isinstance(update.holder, int)]
         inputs, ordered = list(known), map(leaves.get, range(len(recording.leaves)))
-        uses_containers = assigned or recording.returns_arguments
-        holders = (
-            snapshot_of_arguments(recording.arguments.names, keywords.arguments).holders if uses_containers else []
-        )
-        result = build_result(recording, assigned, holders, ordered, known)
+        result = build_result(recording, assigned, containers_in(recording, keywords.arguments), ordered, known)
         if result is None:
             return _NONE if assigned else None
         return with_failing_gradients(result, inputs) if recording.trace.has_subclasses else result

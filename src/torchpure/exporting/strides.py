@@ -50,6 +50,7 @@ def _sources_of_strides(recording: Recording) -> set[Storage]:
             follows = facts.pointwise or facts.name in exceptions.FOLLOW_STRIDES
             follows = follows and call.kwargs.get("memory_format") in (None, torch.preserve_format)
             draws_in_order = facts.draws(call.args, call.kwargs) and "dropout_p" not in facts.positions
+            draws_in_order = draws_in_order and not all(operand.layout.contiguous for operand in call.operands)
             decides = draws_in_order or facts.name in exceptions.TRUST_STRIDES
             if decides or (follows and any(r.storage in found for r in call.results)):
                 found.update(operand.storage for operand in call.operands if isinstance(operand, Handle))

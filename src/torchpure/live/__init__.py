@@ -19,7 +19,7 @@ def _is_pure_already(passes: Passes) -> bool:
     outer = current_dispatch_mode()
     if not isinstance(outer, Recorder) or is_under_transform():
         return False
-    return not isinstance(outer, LiveRecorder) or passes in (outer.passes, Passes())
+    return passes == Passes() or (isinstance(outer, LiveRecorder) and passes == outer.passes)
 
 
 def functionalize(fn: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import reduce
+from itertools import accumulate, pairwise
+from math import prod
+from operator import mul, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +13,7 @@ from torch.export import Dim
 
 from torchpure._torch import expressions
 from torchpure._torch.environment import GENERIC, Environment, bounds_of, kind_of_hint
-from torchpure._torch.symbols import Size, expression_of, guarded
+from torchpure._torch.symbols import Size, expression_of, guarded, surely, surely_equal
 from torchpure.errors import CaptureError
 from torchpure.ir.origin import Origin, located
 from torchpure.layout.layout import Layout
@@ -21,6 +24,8 @@ from torchpure.tracing.recording import Recording
 from torchpure.tracing.small_sizes import why_not_served
 from torchpure.tracing.subclasses import inner_sizes
 from torchpure.tracing.trace import Trace
+
+aten = torch.ops.aten
 
 
 class Declared(NamedTuple):
@@ -164,11 +169,18 @@ class DynamicTracer(Tracer):
 
 
 def _keep_copies(trace: Trace) -> None:
-    """At a size that closes a gap between rows, `reshape` would return a view."""
+    """At sizes that close the gaps between rows, `reshape` would return a view."""
     for position in filter(trace.copy_shows, range(len(trace.nodes))):
-        layout = trace.nodes[position].args[0].layout
-        for outer, inner in pairwise(layout.long_dims):
-            guarded(layout.strides[outer] != layout.strides[inner] * layout.shape[inner])
+        (copy, *later), layout = trace.nodes[position : position + 2], trace.nodes[position].args[0].layout
+        for view in (call for call in later if call.op is aten._unsafe_view.default and call.args[0] is copy.result):
+            kept = list(accumulate(view.result.layout.shape, mul))
+            gaps = [
+                layout.strides[outer] != layout.strides[inner] * layout.shape[inner]
+                for outer, inner in pairwise(layout.long_dims)
+                if not any(surely_equal(prod(layout.shape[: outer + 1]), count) for count in kept)
+            ]
+            if not any(map(surely, gaps)):
+                guarded(reduce(or_, gaps, False))
 
 
 def _check_small_examples(symbols: Symbols) -> None:

@@ -1,7 +1,7 @@
 """One run of user code on stand-ins: its trace, where its inputs come from, and where its results go."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -16,6 +16,7 @@ from torchpure.errors import CaptureError
 from torchpure.ir.origin import Frame, Origin, located
 from torchpure.tracing import aftermath
 from torchpure.tracing.arguments import Arguments
+from torchpure.tracing.containers import Use, path_of, references_in
 from torchpure.tracing.facades import has_own_class, with_own_class
 from torchpure.tracing.holders import MISSING, Holder
 from torchpure.tracing.questions import Answer, questions_in
@@ -74,10 +75,8 @@ class Recording:
     leaf_names: list[str] = field(default_factory=list)
     result_count: int = 0
     returns_arguments: bool = False
-    container_count: int = 0
-    """How many distinct lists, dictionaries and objects the arguments hold."""
-    holder_count: int | None = None
-    """With their tensors, if the program assigns to an attribute of one."""
+    containers: dict[int, Use] = field(default_factory=dict)
+    """Those in the arguments that the program assigns to or returns, by their holders' positions."""
     identical: list[tuple[int, int]] = field(default_factory=list)
     """Inputs of the trace that were one object, which the program may have noticed."""
     needs_distinct: bool = False
@@ -93,18 +92,7 @@ class Recording:
 
 
 def snapshot_of_arguments(names: Sequence[str], values: Sequence[Any]) -> Snapshot:
-    """Containers come first, so that their positions do not depend on which tensors a call passes twice."""
-    snapshot = Snapshot(zip(names, values), code=False)
-    snapshot.holders.sort(key=_is_on_tensor)
-    return snapshot
-
-
-def _is_on_tensor(holder: Holder) -> bool:
-    return isinstance(holder.owner, torch.Tensor) or (holder.parent is not None and _is_on_tensor(holder.parent))
-
-
-def containers_in(arguments: Snapshot) -> list[Any]:
-    return [holder.owner for holder in arguments.holders if not _is_on_tensor(holder)]
+    return Snapshot(zip(names, values), code=False)
 
 
 class Run:
@@ -116,14 +104,13 @@ class Run:
         self.given = snapshot_of_arguments(arguments.names, self.values)
         own = {id(holder.owner) for holder in self.given.holders}
         self.state = Snapshot([("", function), *arguments.opaque], skip=own)
-        self.recording = Recording(
-            recorder.trace, arguments, self.state, container_count=len(containers_in(self.given))
-        )
+        self.recording = Recording(recorder.trace, arguments, self.state)
         self.switches = Switches(self.state.names)
         self.state_changes: list[Change] = []
         """What the program did to Python state, other than rebinding tensors."""
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
+        self._references: Mapping[int, int] = {}
         self._returned: list[torch.Tensor] = []
         recorder.watch, recorder.names = self.state.extend, self.state.names
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
@@ -190,7 +177,7 @@ class Run:
         recording.result_count = len(flatten.leaves)
         positions = {id(holder): index for index, holder in enumerate(self.given.holders)}
         for change in self.given.changes():
-            recording.holder_count = len(positions) if _is_on_tensor(change.holder) else recording.holder_count
+            self._note_container(positions[id(change.holder)])
             structure = None if change.value is MISSING else flatten(change.value, change.name)
             recording.updates.append(Update(positions[id(change.holder)], change.key, structure, change.name))
         for change in aftermath.lasting_changes(self.state):
@@ -238,8 +225,15 @@ class Run:
             raise self.decline(f"`{name}` is a hook's handle, and calls would share it.", "Hook the result outside.")
         if id(value) in self._holders:
             self.recording.returns_arguments = True
+            self._note_container(self._holders[id(value)])
             return Known(-1 - self._holders[id(value)])
         return Constant(name, value) if id(value) in self._kept else None
+
+    def _note_container(self, position: int) -> None:
+        if position not in self.recording.containers:
+            self._references = self._references or references_in(self.given)
+            holder = self.given.holders[position]
+            self.recording.containers[position] = Use(path_of(holder), self._references[id(holder.owner)])
 
     def _handle_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):

@@ -104,7 +104,7 @@ class Twins:
     def show(self, result: Any) -> Any:
         """Undoes `swap`, for a result that goes back to user code."""
         if isinstance(result, tuple | list) and not self.shown.keys().isdisjoint(map(id, result)):
-            return type(result)(map(self.show, result))
+            return getattr(result, "_make", type(result))(map(self.show, result))
         return self.shown.get(id(result), result)
 
     def is_expected(self, tensor: torch.Tensor) -> bool:
