@@ -31,6 +31,14 @@ class Exponential(Function):
         return gradient * context.result
 
 
+def with_a_hook_on_a_saved_result(x):
+    y = x.exp()
+    y.register_hook(lambda gradient: gradient * 2)
+    z = (x * 1).tanh_()
+    z.register_hook(lambda gradient: gradient * 3)
+    return y * y * z
+
+
 def with_a_hook_that_keeps_a_history(x):
     y, factor = x * 2, x.sin()
     y.register_hook(lambda gradient: gradient * factor)
@@ -38,7 +46,9 @@ def with_a_hook_that_keeps_a_history(x):
 
 
 @pytest.mark.parametrize("way", ["capture", "functionalize"])
-@pytest.mark.parametrize("function", [lambda x: Exponential.apply(x), with_a_hook_that_keeps_a_history])
+@pytest.mark.parametrize(
+    "function", [lambda x: Exponential.apply(x), with_a_hook_that_keeps_a_history, with_a_hook_on_a_saved_result]
+)
 def test_a_second_derivative_follows_what_backward_code_has_kept(function, way):
     def second_derivative(run):
         (first,) = torch.autograd.grad(run(x := leaf()).square().sum(), x, create_graph=True)

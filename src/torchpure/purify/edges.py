@@ -248,7 +248,10 @@ class Edges:
 
     def _rebase(self, memory: Memory, base: Handle) -> None:
         if base.family in memory.logs and base.storage in {member.storage for member in memory.members}:
-            self.bases[base.family] = base, self._apart(self._from_log(memory, base))
+            value = self._from_log(memory, base)
+            # A call may save its own result, and a second derivative then meets the hooks through that.
+            is_result = value.base is None and not any(value is given for given in self.lowering.graph.inputs)
+            self.bases[base.family] = base, value if is_result else self._apart(value)
             memory.logs[base.family] = self._through(memory, *self.bases[base.family])
 
 
