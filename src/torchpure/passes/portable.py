@@ -36,6 +36,8 @@ def _unfold(base: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim %= base.dim()
     starts = torch.arange(base.unfold(dim, size, step).shape[dim], device=base.device) * step
     indices = starts[:, None] + torch.arange(size, device=base.device)
+    if base.dim() == 1 and base.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return base[indices]  # Torch 2.13 has no `index_select` for these.
     return torch.unflatten(base.index_select(dim, indices.flatten()), dim, indices.shape).movedim(dim + 1, -1)
 
 
