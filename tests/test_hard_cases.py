@@ -20,6 +20,9 @@ def case(pool, windows, *lines, dynamic=False):
 
 LEAF = ".detach().requires_grad_()"
 HARD_CASES = {
+    "first history from a write that follows others": case(
+        POOL, ["", "[0].clone()" + LEAF], "x0[0].add_(1)", "x0[:, 1:2].copy_(x1.sum())"
+    ),
     "copy of a window on an argument that is then written": case(
         POOL, ["[1]"], "y = torch.empty(2).copy_(x0.as_strided([2], [1], 2))", "x0.add_(1)", "return y"
     ),

@@ -262,3 +262,8 @@ def test_a_hook_on_a_view_is_declined_when_that_is_reshaped_after_a_branch():
 def test_an_argument_that_is_reshaped_to_its_own_layout_does_not_lose_a_new_flag():
     verdict = run(case(POOL, ["[:, 1]"], "x0.transpose_(0, -1)", "x0.requires_grad_()"), "capture")
     assert verdict == Verdict("declined", "makes an input require a gradient, which")
+
+
+def test_a_refusal_at_a_branch_reaches_the_caller():
+    sample = case(HISTORY, [""], "x0.data = x0.data * 2", "hook(x0)", "if x0.sum() > -99: pass")
+    assert run(sample, "functionalize") == Verdict("declined", "after assigning that tensor's `.data`")

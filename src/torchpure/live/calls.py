@@ -29,7 +29,8 @@ def call(recorder: LiveRecorder, fn: Callable[..., Any], args: tuple[Any, ...], 
         try:
             result = fn(*args, **kwargs)
         except Exception:
-            recorder.compute(())  # Eager would have made the writes before the error.
+            if not recorder.has_failed:
+                recorder.compute(())  # Eager would have made the writes before the error.
             raise
         with no_function_modes():
             recorder.backward_code.settle_checkpoints()

@@ -87,6 +87,8 @@ class LiveRecorder(Recorder):
         if not self.transformed:
             self.grad_mode = _PresentGradMode()
         self.segments, self.has_returned = 0, False
+        self.has_failed = False
+        """Whether a trace has raised, so that its stand-ins never got their values."""
         self.temporaries = Temporaries(self)
         self.exposed: set[tuple[Hashable, Size]] = set()
         """The storages that the function has shared with NumPy or the like."""
@@ -207,7 +209,9 @@ class LiveRecorder(Recorder):
         self.segments += 1
         tracked = self.grad_mode.ambient or (not self.transformed and any(call.tracked for call in trace.nodes))
         with self.as_caller(tracked and gradients and not trace.spent):
+            self.has_failed = True
             results = run_segment(trace, parts, handles, self.passes)
+            self.has_failed = False
             self.temporaries.note_computed(in_use, dict(zip(origins, results[len(wanted) :])))
         for standin, value in zip(in_use, results[len(wanted) + len(origins) :]):
             standin.was_bypassed |= standin.handle in bypassed

@@ -68,7 +68,6 @@ class Log:
         return derive(self.builder, place, self.current)
 
     def write(self, place: Place, value: Value) -> None:
-        self.differentiable |= value.differentiable
         written = Write(place, value)
         # A write to a whole frame is a write to the box that the frame shows.
         while place.parent is not None and place.box == place.frame.box:
@@ -87,6 +86,7 @@ class Log:
             self.flush()
         if not self.pending:
             self.frame, self.pending = place.frame, BoxIndex(place.frame.box)
+        self.differentiable |= value.differentiable
         self.pending.remove_within(place.box)
         self.pending.add(place.box, Write(place, value))
         self.current = {place: value, written.place: written.value}
