@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchpure
+from tests.test_backward_code import WithInnerGraph
 
 WAYS = {
     "capture": torchpure.capture,
@@ -96,29 +97,16 @@ def test_two_backwards_write_one_attribute(way):
     assert (x.grad.tolist(), total.tolist()) == ([4, 4], [3, 3])
 
 
-class WithInnerHistory(Function):
-    @staticmethod
-    def forward(context, x):
-        with torch.enable_grad():
-            context.x = x.detach().requires_grad_()
-            context.y = context.x.sin()
-        return context.y.detach()
-
-    @staticmethod
-    def backward(context, gradient):
-        return torch.autograd.grad(context.y, context.x, gradient)
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_a_function_with_a_history_of_its_own_runs_where_no_gradient_is_needed(way):
     x = torch.ones(2)
-    result = WAYS[way](lambda x: WithInnerHistory.apply(x), (x,))(x)
+    result = WAYS[way](lambda x: WithInnerGraph.apply(x), (x,))(x)
     assert result.equal(x.sin()) and not result.requires_grad
 
 
 def test_such_a_program_is_guarded_against_a_call_that_needs_one():
     with pytest.raises(torchpure.GuardError, match="requires_grad"):
-        torchpure.capture(lambda x: WithInnerHistory.apply(x), (torch.ones(2),))(leaf())
+        torchpure.capture(lambda x: WithInnerGraph.apply(x), (torch.ones(2),))(leaf())
 
 
 @pytest.mark.parametrize("way", WAYS)

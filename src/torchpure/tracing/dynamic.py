@@ -170,10 +170,9 @@ class DynamicTracer(Tracer):
 
 def _keep_copies(trace: Trace) -> None:
     """At sizes that close the gaps between rows, `reshape` would return a view."""
-    for position in filter(trace.copy_shows, range(len(trace.nodes))):
-        (copy, *later), layout = trace.nodes[position : position + 2], trace.nodes[position].args[0].layout
-        for view in (call for call in later if call.op is aten._unsafe_view.default and call.args[0] is copy.result):
-            kept = list(accumulate(view.result.layout.shape, mul))
+    for position, (copy, view) in enumerate(pairwise(trace.nodes)):
+        if view.op is aten._unsafe_view.default and view.args[0] is copy.result and trace.copy_shows(position):
+            layout, kept = copy.args[0].layout, list(accumulate(view.result.layout.shape, mul))
             gaps = [
                 layout.strides[outer] != layout.strides[inner] * layout.shape[inner]
                 for outer, inner in pairwise(layout.long_dims)

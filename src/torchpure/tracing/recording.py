@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -110,7 +111,6 @@ class Run:
         """What the program did to Python state, other than rebinding tensors."""
         self.roots: dict[int, tuple[int, torch.Tensor]] = {}
         """The differentiable results, numbered, where a backward pass is to be recorded later."""
-        self._references: Mapping[int, int] = {}
         self._returned: list[torch.Tensor] = []
         recorder.watch, recorder.names = self.state.extend, self.state.names
         recorder.argument_ids = {id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
@@ -229,11 +229,13 @@ class Run:
             return Known(-1 - self._holders[id(value)])
         return Constant(name, value) if id(value) in self._kept else None
 
+    @cached_property
+    def _references(self) -> Mapping[int, int]:
+        return references_in(self.given)
+
     def _note_container(self, position: int) -> None:
-        if position not in self.recording.containers:
-            self._references = self._references or references_in(self.given)
-            holder = self.given.holders[position]
-            self.recording.containers[position] = Use(path_of(holder), self._references[id(holder.owner)])
+        holder = self.given.holders[position]
+        self.recording.containers[position] = Use(path_of(holder), self._references[id(holder.owner)])
 
     def _handle_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):

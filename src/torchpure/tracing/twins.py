@@ -277,7 +277,7 @@ class Twins:
         """The twins of two views of one base are unrelated, so a write to one leaves the other's flag false."""
         flags: dict[Any, set[bool]] = {}
         with no_function_modes():
-            for given in self.lifted if self.recorder.autograd else ():
+            for given in self.lifted:
                 flags.setdefault(given.handles[0].family, set()).add(given.twin.requires_grad)
         return any(len(found) > 1 for found in flags.values())
 
